@@ -1,0 +1,38 @@
+"""Places in the user's code, for remarks and hazards."""
+
+import linecache
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import fx
+
+_TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    filename: str
+    lineno: int
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.filename, self.lineno).strip()
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.code}".rstrip(": ")
+
+
+def is_torch_file(filename: str) -> bool:
+    return filename.startswith(_TORCH_FOLDER)
+
+
+def source_line(node: fx.Node) -> SourceLine:
+    """The innermost traced frame outside torch; the node's name where tracing kept none."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not is_torch_file(frame[0])] or frames
+    if not frames:
+        return SourceLine(f"<node {node.name}>", 0)
+    return SourceLine(frames[-1][0], int(frames[-1][1]))

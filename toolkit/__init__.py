@@ -1,0 +1,1 @@
+from .virtual import virtual_gpu
