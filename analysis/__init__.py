@@ -1,0 +1,8 @@
+"""Answers questions about a graph, and never changes it."""
+
+from .hazard import Hazard
+from .prover import statically_known
+from .source_lines import SourceLine
+from .strides import Layout, layout_of
+
+__all__ = ["Hazard", "Layout", "SourceLine", "layout_of", "statically_known"]

@@ -1,0 +1,18 @@
+"""The graph rewrites. Each works alone, as one of Inductor's custom passes, or in a `Pipeline`."""
+
+from .base import Pass, PassFailedWarning
+from .checkpoint import VerificationError
+from .lower_transfers import LowerTransfers
+from .overlap_transfers import OverlapTransfers
+from .propagate_strides import PropagateStrides
+from .remarks import Remark
+
+__all__ = [
+    "LowerTransfers",
+    "OverlapTransfers",
+    "Pass",
+    "PassFailedWarning",
+    "PropagateStrides",
+    "Remark",
+    "VerificationError",
+]

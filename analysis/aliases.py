@@ -1,0 +1,48 @@
+"""Which nodes share memory."""
+
+import operator
+
+from torch import fx
+
+from .effects import written_by
+from .nodes import op_name, tensor_of, tensors_of
+from .torch_internals import OpOverload, storage_key
+
+_UNDECLARED_VIEWS = {"aten::_unsafe_view", "inductor::_reinterpret_tensor"}
+
+
+def viewed_by(node: fx.Node) -> fx.Node | None:
+    """The argument whose memory the node's result shares, as a view or by returning it."""
+    first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+    if node.target is operator.getitem and first is not None and tensor_of(first) is None:
+        return viewed_by(first)
+    if isinstance(node.target, OpOverload) and "example_value" not in node.meta:
+        # Rewrites leave the fake storages of an ATen graph stale, so the schema decides.
+        returns = node.target._schema.returns
+        if op_name(node) in _UNDECLARED_VIEWS or (returns and returns[0].alias_info):
+            return next(iter(written_by(node)), first)
+        return None
+    storages = {storage_key(tensor) for tensor in tensors_of(node)} - {None}
+    for argument in node.all_input_nodes if storages else ():
+        if (tensor := tensor_of(argument)) is not None and storage_key(tensor) in storages:
+            return argument
+    return None
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node touches no element."""
+    return viewed_by(node) is not None and not written_by(node)
+
+
+def storage_owners(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the one that allocated its memory or brought it into the graph."""
+    owners: dict[fx.Node, fx.Node] = {}
+    inputs: dict[int | None, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op == "placeholder" and (tensor := tensor_of(node)) is not None:
+            key = storage_key(tensor)
+            owners[node] = node if key is None else inputs.setdefault(key, node)
+        else:
+            viewed = viewed_by(node)
+            owners[node] = node if viewed is None else owners[viewed]
+    return owners

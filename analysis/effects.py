@@ -1,0 +1,67 @@
+"""What an op does besides computing its result."""
+
+import enum
+import operator
+
+import torch
+from torch import fx
+
+from .nodes import op_name, tensors_of
+from .torch_internals import OpOverload
+
+_KNOWN_NAMESPACES = {"aten", "prims", "inductor", "fxpasses"}
+_COLLECTIVE_NAMESPACES = {"_c10d_functional", "c10d_functional", "_dtensor"}
+_IN_PLACE_OPERATORS = {
+    f"i{name}"
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+} | {"setitem"}
+
+
+class Effect(enum.Enum):
+    NONE = enum.auto()
+    # Random-number ops, collectives and assertions: they keep their order among themselves.
+    ORDERED = enum.auto()
+    MUTATES = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+def effect_of(node: fx.Node) -> Effect:
+    """For a node of an ATen graph."""
+    target = node.target
+    if node.op in ("placeholder", "get_attr", "output") or target is operator.getitem:
+        return Effect.NONE
+    if not isinstance(target, OpOverload):
+        is_size_arithmetic = isinstance(node.meta.get("val"), (*torch.types.py_sym_types, int, float))
+        return Effect.NONE if is_size_arithmetic else Effect.UNKNOWN
+    if target.namespace not in _KNOWN_NAMESPACES | _COLLECTIVE_NAMESPACES:
+        return Effect.UNKNOWN
+    if target._schema.is_mutable:
+        return Effect.MUTATES
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    is_ordered = is_random or target.namespace in _COLLECTIVE_NAMESPACES or not target._schema.returns
+    return Effect.ORDERED if is_ordered else Effect.NONE
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The arguments that a node, of Dynamo's graph or of an ATen one, writes to."""
+    name, written = op_name(node), [node.kwargs.get("out")]
+    if isinstance(node.target, OpOverload) or "::" in name:
+        target = node.target
+        overloads = [target] if isinstance(target, OpOverload) else target.op_overloads()  # type: ignore[union-attr]
+        for position, formal in enumerate(overloads[0]._schema.arguments):
+            if formal.alias_info and formal.alias_info.is_write:
+                is_positional = position < len(node.args) and not formal.kwarg_only
+                written.append(node.args[position] if is_positional else node.kwargs.get(formal.name))
+    elif _is_in_place(node, name):
+        written += node.args[:1]
+    found: list[fx.Node] = []
+    fx.node.map_arg(written, found.append)
+    return [argument for argument in found if tensors_of(argument)]
+
+
+def _is_in_place(node: fx.Node, name: str) -> bool:
+    if getattr(node.target, "__module__", None) == "_operator":
+        return name in _IN_PLACE_OPERATORS
+    if name.startswith("__"):
+        return name.strip("_") in _IN_PLACE_OPERATORS
+    return name.endswith("_") or node.kwargs.get("inplace") is True

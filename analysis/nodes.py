@@ -1,0 +1,66 @@
+"""What tracing recorded about a graph and its nodes."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from .torch_internals import OpOverload, OpOverloadPacket, has_pytree_signature, tree_leaves
+
+Stage = Literal["pre_grad", "joint", "post_grad"]
+STAGES: tuple[Stage, ...] = ("pre_grad", "joint", "post_grad")
+
+
+def stage_of(graph: fx.Graph) -> Stage:
+    if not any("val" in node.meta for node in graph.nodes) or any(
+        "example_value" in node.meta for node in graph.nodes
+    ):
+        return "pre_grad"
+    has_tangents = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+    return "joint" if has_tangents and has_pytree_signature(graph) else "post_grad"
+
+
+def value_of(node: Any) -> Any:
+    """A node's fake result. Anything else, such as a constant argument, stands for itself."""
+    if not isinstance(node, fx.Node):
+        return node
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def tensor_of(node: Any) -> torch.Tensor | None:
+    value = value_of(node)
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    value = value_of(node)
+    leaves = tree_leaves(value) if isinstance(value, (list, tuple, dict)) else [value]
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def op_name(node: fx.Node) -> str:
+    """ "aten::add" for any overload of an operator, else the bare name of the function or method."""
+    target = node.target
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    if isinstance(target, OpOverload):
+        return target._schema.name
+    if isinstance(target, OpOverloadPacket):
+        return target._qualified_op_name
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes themselves and all that they are computed from."""
+    found = set(nodes)
+    unvisited = list(found)
+    while unvisited:
+        new = [node for node in unvisited.pop().all_input_nodes if node not in found]
+        found.update(new)
+        unvisited += new
+    return found

@@ -1,0 +1,74 @@
+"""Plays a post-grad graph against the cost model. Host sources count as pinned."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import fx
+
+from .cost import DeviceProfile
+from .nodes import argument, op_name
+from .transfers import FINISH_UPLOADS, WAITS, is_host_wait, transfer_at
+
+Stream = Literal["compute", "upload", "download"]
+
+
+@dataclass(frozen=True)
+class Span:
+    node: fx.Node
+    kind: Literal["kernel", "upload", "download"]
+    stream: Stream
+    start: float
+    end: float
+
+
+class Timeline:
+    """Modelled times in seconds."""
+
+    def __init__(self, nodes: Iterable[fx.Node], profile: DeviceProfile) -> None:
+        self.spans: list[Span] = []
+        self.host = 0.0
+        self.free_at: dict[Stream, float] = defaultdict(float)
+        self._profile = profile
+        self._arrivals: dict[fx.Node, float] = {}
+        for node in nodes:
+            self.play(node)
+
+    @property
+    def total(self) -> float:
+        return max([self.host, *self.free_at.values()])
+
+    def busy(self, *kinds: str) -> float:
+        return sum(span.end - span.start for span in self.spans if span.kind in kinds)
+
+    def play(self, node: fx.Node) -> None:
+        profile, name = self._profile, op_name(node)
+        if transfer := transfer_at(node):
+            aside = transfer.on_copy_stream
+            self.host += profile.copy_stream_time if aside else profile.launch_time
+            stream: Stream = transfer.direction if aside else "compute"
+            end = self._queue(node, transfer.direction, stream, profile.copy_time(transfer.nbytes))
+            self._arrivals[node] = end
+            if not aside and not transfer.non_blocking:
+                self.host = end
+        elif name in WAITS:
+            arrival = self._arrivals.get(argument(node, 0, "target"), self.free_at["compute"])
+            if is_host_wait(node):
+                self.host = max(self.host, arrival)
+            else:
+                self.free_at["compute"] = max(self.free_at["compute"], arrival)
+        elif name == FINISH_UPLOADS:
+            self.host = max(self.host, self.free_at["upload"])
+        elif duration := profile.kernel_time(node):
+            self.host += profile.launch_time
+            self._queue(node, "kernel", "compute", duration)
+
+    def _queue(
+        self, node: fx.Node, kind: Literal["kernel", "upload", "download"], stream: Stream, duration: float
+    ) -> float:
+        # A copy stream first waits for the work queued so far on the compute stream.
+        start = max(self.host, self.free_at[stream], self.free_at["compute"])
+        self.free_at[stream] = start + duration
+        self.spans.append(Span(node, kind, stream, start, start + duration))
+        return start + duration

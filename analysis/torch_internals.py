@@ -1,0 +1,46 @@
+"""The private parts of torch that the analyses use."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
+
+_UNKNOWN_SIZE = 1024
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The example size, for estimates only. It adds no guard, and guesses a data-dependent size."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    return int(size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, _UNKNOWN_SIZE)))
+
+
+def shape_env_of(*values: Any) -> symbolic_shapes.ShapeEnv | None:
+    for value in tree_leaves(values):
+        if isinstance(value, FakeTensor):
+            return value.fake_mode.shape_env
+        if isinstance(value, torch.SymInt):
+            return value.node.shape_env
+    return None
+
+
+def without_guards(*values: Any) -> AbstractContextManager[None]:
+    shape_env = shape_env_of(*values)
+    return shape_env.suppress_guards() if shape_env else nullcontext()
+
+
+def storage_key(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def has_pytree_signature(graph: fx.Graph) -> bool:
+    return isinstance(graph._codegen, fx.graph._PyTreeCodeGen)

@@ -1,0 +1,74 @@
+"""Finds the copies between the host and a GPU in an ATen graph."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import fx
+
+from .nodes import argument, op_name, value_of
+from .torch_internals import size_hint
+
+Direction = Literal["upload", "download"]
+
+START = "fxpasses::start_transfer"
+WAIT = "fxpasses::wait_transfer"
+WAIT_ON_HOST = "fxpasses::wait_on_host"
+WAITS = (WAIT, WAIT_ON_HOST)
+FINISH_UPLOADS = "fxpasses::finish_uploads"
+_COPIES = {START, "fxpasses::transfer", "prims::device_put"}
+
+
+@dataclass(frozen=True)
+class Transfer:
+    node: fx.Node
+    source: fx.Node
+    direction: Direction
+    # The GPU side.
+    device: torch.device
+    non_blocking: bool
+    on_copy_stream: bool
+    # At the example sizes.
+    nbytes: int
+
+    @property
+    def wait(self) -> fx.Node | None:
+        return next((user for user in self.node.users if op_name(user) == WAIT), None)
+
+
+def direction_between(source: torch.Tensor, target: torch.Tensor) -> Direction | None:
+    directions: dict[tuple[str, str], Direction] = {("cpu", "cuda"): "upload", ("cuda", "cpu"): "download"}
+    return directions.get((source.device.type, target.device.type))
+
+
+def hinted_bytes(tensor: torch.Tensor) -> int:
+    return math.prod(map(size_hint, tensor.shape)) * tensor.element_size()
+
+
+def transfer_at(node: fx.Node) -> Transfer | None:
+    name = op_name(node)
+    if name not in _COPIES:
+        return None
+    source, target = argument(node, 0, "source"), value_of(node)
+    direction = direction_between(value_of(source), target)
+    if direction is None:
+        return None
+    return Transfer(
+        node=node,
+        source=source,
+        direction=direction,
+        device=target.device if direction == "upload" else value_of(source).device,
+        non_blocking=argument(node, 2, "non_blocking", False),
+        on_copy_stream=name == START and argument(node, 4, "copy_stream", False),
+        nbytes=hinted_bytes(target),
+    )
+
+
+def transfers_in(graph: fx.Graph) -> list[Transfer]:
+    return [transfer for node in graph.nodes if (transfer := transfer_at(node))]
+
+
+def is_host_wait(node: fx.Node) -> bool:
+    name = op_name(node)
+    return name == WAIT_ON_HOST or (name == WAIT and argument(node, 2, "on_host"))

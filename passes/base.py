@@ -1,0 +1,97 @@
+"""The contract that every pass keeps."""
+
+import hashlib
+import logging
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import fx
+
+from fxpasses.analysis.nodes import STAGES, Stage, stage_of
+from fxpasses.analysis.source_lines import source_line
+
+from .checkpoint import Checkpoint
+from .fingerprint import class_fingerprint
+from .remarks import Remark, publish
+from .switches import config, kebab_case, pass_names
+from .torch_internals import CustomGraphPass, run_observed
+
+
+class PassFailedWarning(RuntimeWarning):
+    pass
+
+
+@dataclass(frozen=True)
+class Pass(CustomGraphPass):
+    """A graph rewrite. Subclasses are frozen dataclasses whose fields are their options."""
+
+    stages: ClassVar[tuple[Stage, ...]] = STAGES
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__name__.startswith("_"):
+            pass_names.add(kebab_case(cls.__name__))
+
+    @property
+    def name(self) -> str:
+        """The name by which the pass is switched off, logged and bisected."""
+        return kebab_case(type(self).__name__)
+
+    @abstractmethod
+    def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterable[Remark]:
+        """Changes the graph in place, and gives a remark for each rewrite made or declined."""
+
+    def __call__(  # type: ignore[override]
+        self, graph: fx.Graph | fx.GraphModule, stage: Stage | None = None
+    ) -> list[Remark]:
+        if isinstance(graph, fx.GraphModule):
+            made = self(graph.graph, stage)
+            graph.recompile()
+            return made
+        if not isinstance(graph, fx.Graph):
+            raise TypeError(f"{self.name} takes an fx.Graph or GraphModule, not a {type(graph).__name__}")
+        return self.apply(graph, stage or stage_of(graph))
+
+    def apply(self, graph: fx.Graph, stage: Stage) -> list[Remark]:
+        remarks: list[Remark] = []
+        if config.is_off(self.name):
+            return remarks
+        if stage in self.stages:
+            run_observed(f"fxpasses.{self.name}", stage, graph, lambda: remarks.extend(self._checked(graph, stage)))
+        else:
+            reason = f"it runs on {' and '.join(self.stages)} graphs, and this one is {stage}"
+            remarks.append(self.declined(graph.output_node(), reason))
+        for remark in remarks:
+            logging.getLogger(f"fxpasses.{self.name}").info("%s", remark)
+        publish(remarks)
+        return remarks
+
+    def uuid(self) -> str | None:
+        source = class_fingerprint(type(self))
+        if source is None:
+            return None
+        return hashlib.sha256(f"{source} {self!r} {config.is_off(self.name)}".encode()).hexdigest()
+
+    def applied(self, node: fx.Node, message: str) -> Remark:
+        return Remark(self.name, True, message, source_line(node))
+
+    def declined(self, node: fx.Node, message: str) -> Remark:
+        return Remark(self.name, False, message, source_line(node))
+
+    def _checked(self, graph: fx.Graph, stage: Stage) -> list[Remark]:
+        checkpoint = Checkpoint(graph)
+        try:
+            remarks = list(self.rewrite(graph, stage) or ())
+            checkpoint.verify()
+        except Exception as error:
+            checkpoint.restore()
+            if config.strict:
+                error.add_note(f"in the fxpasses pass {self.name}, on a {stage} graph")
+                raise
+            failure = f"failed and was rolled back: {type(error).__name__}: {error}"
+            advice = f"Switch it off with FXPASSES_DISABLE={self.name} or fxpasses.config.disable = {{{self.name!r}}}."
+            warnings.warn(f"The fxpasses pass {self.name} {failure}. {advice}", PassFailedWarning, stacklevel=1)
+            return [self.declined(graph.output_node(), failure)]
+        return remarks

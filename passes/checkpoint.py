@@ -1,0 +1,38 @@
+"""Verifies a graph after a pass, and puts it back as it was if the pass failed."""
+
+from torch import fx
+
+from fxpasses.analysis.nodes import value_of
+from fxpasses.analysis.torch_internals import shape_env_of
+
+
+class VerificationError(RuntimeError):
+    pass
+
+
+class Checkpoint:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._nodes = [(n, n.name, n.op, n.target, n.args, n.kwargs, dict(n.meta)) for n in graph.nodes]
+        self._shape_env = next(filter(None, (shape_env_of(value_of(node)) for node in graph.nodes)), None)
+        self._guard_count = len(self._shape_env.guards) if self._shape_env else 0
+
+    def verify(self) -> None:
+        self._graph.lint()
+        if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
+            raise VerificationError(f"the pass added the guard {added[0].expr}")
+
+    def restore(self) -> None:
+        """An added guard stays: later answers may rest on it, and it costs a recompile at worst."""
+        graph = self._graph
+        for node in graph.nodes:
+            node.args, node.kwargs = (), {}
+        for node in list(graph.nodes):
+            node.users.clear()
+            graph.erase_node(node)
+        copies: dict[fx.Node, fx.Node] = {}
+        for old, name, op, target, args, kwargs, meta in self._nodes:
+            args, kwargs = fx.node.map_arg((args, kwargs), copies.__getitem__)
+            with graph.inserting_before(graph._root):
+                node = copies[old] = graph.create_node(op, target, args, kwargs, type_expr=old.type)
+            node.name, node.meta = name, meta

@@ -1,0 +1,161 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses.analysis.nodes import Stage, op_name, value_of
+from fxpasses.analysis.prover import all_of, statically_known
+from fxpasses.analysis.strides import layout_of
+from fxpasses.analysis.transfers import direction_between
+
+from . import ops
+from .base import Pass
+from .editing import insert_call, replace
+from .fingerprint import package_fingerprint
+from .remarks import Remark
+from .spellings import Spelling, spelling_at
+from .splitting import split_transfers
+from .torch_internals import key_caches_on
+
+_FRESH = {"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"}
+
+
+@dataclass(frozen=True)
+class LowerTransfers(Pass):
+    """Turns each copy between the host and a GPU into an explicit op that keeps `non_blocking`.
+
+    Stock Inductor drops that flag in `copy_` and in backward, transposes on the host around a copy,
+    and waits for a download too early or never.
+
+    >>> import torch
+    >>> from fxpasses.testing import capture, op_names
+    >>> def double(h): return h.pin_memory().to("cuda", non_blocking=True) * 2
+    >>> module = capture(double, torch.ones(4))
+    >>> op_names(module)
+    ['pin_memory', 'to', 'mul']
+    >>> _ = LowerTransfers()(module)
+    >>> op_names(module)
+    ['fxpasses::transfer', 'mul']
+
+    After autograd each one is a start and a wait:
+
+    >>> module = capture(double, torch.ones(4), stage="post_grad")
+    >>> _ = LowerTransfers()(module)
+    >>> op_names(module)
+    ['fxpasses::start_transfer', 'fxpasses::wait_transfer', 'aten::mul']
+    """
+
+    def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
+        for node in list(graph.nodes):
+            if spelling := spelling_at(node):
+                yield self._lower(spelling, stage)
+        _fold_pins(graph)
+        if stage == "post_grad":
+            for node, message in split_transfers(graph):
+                yield self.applied(node, message)
+
+    def _lower(self, spelling: Spelling, stage: Stage) -> Remark:
+        node, source, result = spelling.node, spelling.source_value, spelling.result_value
+        direction = "pinning copy" if spelling.kind == "pin" else direction_between(source, result)
+        if direction is None:
+            return self.declined(node, f"a copy from {source.device} to {result.device} is left to Inductor")
+        if not spelling.is_plain:
+            return self.declined(node, "sparse and nested tensors and subclasses keep their own copy")
+        message = f"made the {'async ' if spelling.non_blocking else ''}{direction} explicit"
+        layout = layout_of(spelling.source)
+        if layout and not layout.dense:
+            message += "; its source is not known to be dense, so it is packed first"
+        remark = self.applied(node, message)
+        if stage == "pre_grad":
+            key_caches_on(package_fingerprint())
+        _LOWERINGS[spelling.kind](spelling)
+        return remark
+
+
+def _transfer(spelling: Spelling, *, awaited: bool = False, pin: bool = False, **conversion: Any) -> fx.Node:
+    """The copy, with any cast on the GPU side of it: on the host it would read at call time."""
+    node, value, result = spelling.node, spelling.source, spelling.result_value
+    if result.dtype != spelling.source_value.dtype:
+        conversion["dtype"] = result.dtype
+    if conversion and not result.is_cuda:
+        value = insert_call(torch.ops.aten._to_copy.default, value, before=node, **conversion)
+    value = insert_call(ops.transfer, value, result.device, spelling.non_blocking, pin, awaited, before=node)
+    if conversion and result.is_cuda:
+        value = insert_call(torch.ops.aten._to_copy.default, value, before=node, **conversion)
+    return value
+
+
+def _lower_move(spelling: Spelling) -> None:
+    memory_format = spelling.node.kwargs.get("memory_format")
+    keeps_format = memory_format in (None, torch.preserve_format)
+    conversion: dict[str, Any] = {} if keeps_format else {"memory_format": memory_format}
+    replace(spelling.node, _transfer(spelling, **conversion))
+
+
+def _lower_pin(spelling: Spelling) -> None:
+    replace(spelling.node, _transfer(spelling, pin=True))
+
+
+def _lower_through_a_temporary(spelling: Spelling) -> None:
+    # The host then copies from a downloaded temporary, perhaps after the graph, so it must have landed.
+    moved = _transfer(spelling, awaited=not spelling.result_value.is_cuda)
+    spelling.node.replace_input_with(spelling.source, moved)
+    spelling.node.meta.pop("eager_input_vals", None)
+
+
+def _lower_copy_into(spelling: Spelling) -> None:
+    node, target = spelling.node, spelling.node.args[0]
+    assert isinstance(target, fx.Node)
+    if _only_receives(target, spelling):
+        pin = bool(target.kwargs.get("pin_memory"))
+        # A download into pageable memory has landed when eager's call returns.
+        awaited = not pin and not spelling.result_value.is_cuda
+        layout = layout_of(spelling.source)
+        conversion: dict[str, Any] = {} if layout and layout.contiguous else {"memory_format": torch.contiguous_format}
+        moved = _transfer(spelling, awaited=awaited, pin=pin, **conversion)
+        replace(node, moved)
+        replace(target, moved)
+    elif spelling.source_value.requires_grad or spelling.result_value.requires_grad:
+        _lower_through_a_temporary(spelling)
+    else:
+        insert_call(ops.transfer_, target, spelling.source, spelling.non_blocking, before=node)
+        replace(node, target)
+
+
+def _only_receives(target: fx.Node, spelling: Spelling) -> bool:
+    """Whether `target` was allocated for this copy, which then may as well allocate it."""
+    sizes, source_sizes = spelling.result_value.shape, spelling.source_value.shape
+    layout = layout_of(target)
+    return bool(
+        op_name(target).removeprefix("aten::") in _FRESH
+        and min(target.users) is spelling.node
+        and not target.kwargs.get("requires_grad")
+        and layout
+        and layout.contiguous
+        and len(sizes) == len(source_sizes)
+        and all_of(statically_known(a == b) for a, b in zip(sizes, source_sizes, strict=True))
+    )
+
+
+def _fold_pins(graph: fx.Graph) -> None:
+    """Merges a pinning copy into the uploads that read it, or into the download that feeds it."""
+    for pin in graph.find_nodes(op="call_function", target=ops.transfer):
+        source = pin.args[0]
+        if value_of(pin).is_cuda or value_of(source).is_cuda:
+            continue
+        if source.target is ops.transfer and len(source.users) == 1:
+            source.update_arg(3, True)
+            replace(pin, source)
+        elif len(pin.users) == 1 and (upload := pin.next).target is ops.transfer and upload in pin.users:
+            upload.update_arg(3, True)
+            replace(pin, source)
+
+
+_LOWERINGS = {
+    "move": _lower_move,
+    "pin": _lower_pin,
+    "copy": _lower_through_a_temporary,
+    "copy_": _lower_copy_into,
+}

@@ -1,0 +1,75 @@
+"""Schemas, fake results and gradients of the ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses.analysis.torch_internals import without_guards
+
+from . import runtime
+
+_library = torch.library.Library("fxpasses", "DEF")
+
+
+def _define(schema: str, fake: Callable[..., Any], *, after_autograd: bool = True) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
+    _library.impl(name, getattr(runtime, name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fxpasses::{name}", fake, lib=_library)
+    if after_autograd:
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.fxpasses, name).default
+
+
+def _moved(source: torch.Tensor, device: torch.device, *flags: Any) -> torch.Tensor:
+    # The lowering packs the source into whatever strides are chosen here, so the choice needs no guard.
+    with without_guards(source):
+        return torch.empty_like(source, device=device)
+
+
+def _same(target: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return torch.ops.aten.alias.default(target)
+
+
+def _nothing(*args: Any) -> None:
+    return None
+
+
+# `pin`: the host side is pinned. `awaited`: the copy has landed by the time the graph returns.
+transfer = _define(
+    "transfer(Tensor source, Device device, bool non_blocking, bool pin, bool awaited) -> Tensor",
+    _moved,
+    after_autograd=False,
+)
+transfer_ = _define(
+    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking) -> ()", _nothing, after_autograd=False
+)
+# `budget`: the most bytes that this thread may have uploaded ahead of their waits.
+start_transfer = _define(
+    "start_transfer(Tensor source, Device device, bool non_blocking, bool pin, bool copy_stream, int budget)"
+    " -> Tensor",
+    _moved,
+)
+wait_transfer = _define("wait_transfer(Tensor(a) target, Tensor source, bool on_host) -> Tensor(a)", _same)
+# For a copy whose event is gone: the host waits for the device's current stream, which has it.
+wait_on_host = _define("wait_on_host(Tensor(a) target, Device device) -> Tensor(a)", _same)
+finish_uploads = _define("finish_uploads(Tensor[] sources, Device device) -> ()", _nothing)
+
+for _op in (wait_transfer, wait_on_host, finish_uploads):
+    fx.node.has_side_effect(_op)
+
+
+def _remember_origin(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.origin, ctx.non_blocking = inputs[0].device, inputs[2]
+
+
+def _transfer_back(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    if gradient.device != ctx.origin:
+        # Autograd accumulates the result on the host as soon as backward returns.
+        gradient = transfer(gradient, ctx.origin, ctx.non_blocking, False, True)
+    return gradient, None, None, None, None
+
+
+torch.library.register_autograd(transfer, _transfer_back, setup_context=_remember_origin, lib=_library)

@@ -1,0 +1,129 @@
+"""What the transfer ops do when they run.
+
+Every buffer belongs to the caller's stream, and a copy stream only borrows it from a start to its
+wait. So no `record_stream` is needed, and the allocator keeps one pool.
+"""
+
+import threading
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+_copy_streams: dict[tuple[int, bool], torch.Stream] = {}
+_flights: dict[int, "_Flight"] = {}
+
+
+class _Prefetched(threading.local):
+    def __init__(self) -> None:
+        self.sizes: dict[int, int] = {}
+
+
+_prefetched = _Prefetched()
+
+
+def _copy_stream(device: torch.device, is_upload: bool) -> torch.Stream:
+    key = (device.index, is_upload)
+    return _copy_streams.get(key) or _copy_streams.setdefault(key, torch.Stream(device))
+
+
+class _Flight:
+    """One copy, from its start to its wait."""
+
+    __slots__ = ("_caller", "_done", "_ledger", "_ready", "_source", "_stream", "_target")
+
+    def __init__(self, target: torch.Tensor, source: torch.Tensor, caller: torch.Stream) -> None:
+        key = id(target)
+        # An exception can drop the target before its wait, while a copy stream still uses both blocks.
+        self._target = weakref.ref(target, lambda _: _flights.pop(key).land(key))
+        self._source, self._caller, self._stream = source, caller, caller
+        self._ready: torch.Event | None = None
+        self._done: torch.Event | None = None
+        self._ledger = _prefetched.sizes
+        _flights[key] = self
+
+    def move_to(self, stream: torch.Stream) -> None:
+        # The caller's earlier work may still use the target's block, or be writing the source.
+        self._stream, self._ready = stream, self._caller.record_event()
+
+    def issue(self, target: torch.Tensor) -> None:
+        if self._ready is None:
+            target.copy_(self._source, non_blocking=True)
+        else:
+            self._stream.wait_event(self._ready)
+            with self._stream:
+                target.copy_(self._source, non_blocking=True)
+        self._done = self._stream.record_event()
+
+    def finish(self, target: torch.Tensor, on_host: bool) -> None:
+        if self._done is None:
+            if target.untyped_storage().nbytes() < target.nbytes:
+                target.untyped_storage().resize_(target.nbytes)
+                self.move_to(self._stream)
+            self.issue(target)
+        assert self._done is not None
+        if on_host:
+            self._done.synchronize()
+        del _flights[id(target)], self._target
+        self.land(id(target))
+
+    def land(self, key: int) -> None:
+        self._ledger.pop(key, None)
+        if self._done is not None and self._ready is not None:
+            self._caller.wait_event(self._done)
+
+
+def start_transfer(
+    source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, budget: int
+) -> torch.Tensor:
+    is_upload = device.type != "cpu"
+    if is_upload:
+        source = source.pin_memory() if pin else source
+        target = torch.empty_like(source, device=device)
+    else:
+        target = torch.empty_like(source, device=device, pin_memory=pin or non_blocking)
+    if not non_blocking:
+        return target.copy_(source)
+
+    gpu = target.device if is_upload else source.device
+    flight = _Flight(target, source, torch.accelerator.current_stream(gpu))
+    if copy_stream:
+        flight.move_to(_copy_stream(gpu, is_upload))
+    if copy_stream and is_upload:
+        sizes = _prefetched.sizes
+        if sum(sizes.values()) + target.nbytes > budget:
+            # A dynamic size has outgrown the plan: the memory is taken again at the wait.
+            target.untyped_storage().resize_(0)
+            return target
+        sizes[id(target)] = target.nbytes
+        if not source.is_pinned():
+            # This copy holds the host, so it is made at the wait, once the kernels beside it are queued.
+            return target
+    flight.issue(target)
+    return target
+
+
+def wait_transfer(target: torch.Tensor, source: torch.Tensor, on_host: bool) -> torch.Tensor:
+    """`source` is an argument so that Inductor neither frees nor reuses it before this point."""
+    if flight := _flights.get(id(target)):
+        flight.finish(target, on_host)
+    return target
+
+
+def wait_on_host(target: torch.Tensor, device: torch.device) -> torch.Tensor:
+    torch.accelerator.current_stream(device).synchronize()
+    return target
+
+
+def finish_uploads(sources: Sequence[torch.Tensor], device: torch.device) -> None:
+    _copy_stream(device, True).synchronize()
+
+
+def transfer(source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, awaited: bool) -> torch.Tensor:
+    if source.is_cpu and device.type == "cpu":
+        return torch.empty_like(source, pin_memory=pin).copy_(source)
+    return wait_transfer(start_transfer(source, device, non_blocking, pin, False, 0), source, awaited)
+
+
+def transfer_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+    target.copy_(source, non_blocking=non_blocking)

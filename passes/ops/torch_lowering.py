@@ -1,0 +1,204 @@
+"""How Inductor lowers the ops, and what keeps them where the passes put them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch._subclasses import fake_impls
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fxpasses.analysis.aliases import is_view, storage_owners
+from fxpasses.analysis.nodes import value_of
+from fxpasses.analysis.strides import Layouts
+from fxpasses.analysis.transfers import is_host_wait
+
+from . import definitions as ops
+
+
+@dataclass
+class _Chain:
+    """Keeps our ops, and the library calls between them, in the order of the FX graph.
+
+    Left alone, Inductor's scheduler puts each wait next to its start. Kernels that can fuse stay out
+    of the chain, so that the graph has the same kernels as without us.
+    """
+
+    last: str | None = None
+    seen: int = 0
+
+    def catch_up(self, with_kernels: bool) -> list[str]:
+        """Orders the operations lowered since the last link after it, and gives their buffers."""
+        graph, buffers = V.graph, []
+        for operation in graph.operations[self.seen :]:
+            is_call = isinstance(operation, (ir.ExternKernel, ir.TemplateBuffer))
+            device = operation.get_device()
+            if isinstance(operation, ir.MultiOutput) or device is None or device.type == "cpu":
+                continue
+            if is_call and self.last:
+                graph.additional_buffer_deps[operation.get_operation_name()].add(self.last)
+            if is_call or with_kernels:
+                buffers += [buffer.get_name() for buffer in operation.get_outputs()[:1]]
+        self.seen = len(graph.operations)
+        return buffers
+
+
+_chains: WeakKeyDictionary[Any, _Chain] = WeakKeyDictionary()
+
+
+def _chain() -> _Chain:
+    return _chains.setdefault(V.graph, _Chain())
+
+
+@contextmanager
+def _linked(*, blocks_the_host: bool = False) -> Iterator[None]:
+    """Adds the operation that is lowered in the block to the chain."""
+    graph, chain = V.graph, _chain()
+    earlier = chain.catch_up(with_kernels=blocks_the_host)
+    yield
+    created = graph.operations[chain.seen :]
+    link = next(op for op in reversed(created) if not isinstance(op, ir.MultiOutput))
+    graph.additional_buffer_deps[link.get_operation_name()].update(filter(None, (*earlier, chain.last)))
+    chain.last, chain.seen = link.get_name(), len(graph.operations)
+
+
+def _call(op: Any, *args: Any, blocks_the_host: bool = False) -> Any:
+    with _linked(blocks_the_host=blocks_the_host):
+        result = ir.FallbackKernel.create(op, *args)
+    return None if result is None else ir.TensorBox.create(result)
+
+
+def _packed(source: Any) -> Any:
+    """The source in the result's strides, so that the copy is of one dense range."""
+    strides = value_of(V.graph.current_node).stride()
+    return ir.ExternKernel.require_exact_strides(source, [_expression(stride) for stride in strides])
+
+
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def _keep_from_reuse(source: Any) -> None:
+    """The host could otherwise write its next result over a pinned buffer that is still being copied."""
+    if source.get_device().type == "cpu":
+        source.realize()
+        V.graph.never_reuse_buffers.add(source.get_name())
+
+
+def _is_inductors_own(device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool) -> bool:
+    """Whether Inductor's plain copy does the job, which spares the time of a Python op."""
+    return not (copy_stream or pin or (non_blocking and device.type == "cpu"))
+
+
+def _plain_copy(source: Any, device: torch.device, non_blocking: bool) -> Any:
+    layout = Layouts().of(value_of(V.graph.current_node))
+    if layout and layout.contiguous:
+        return lowering.to_device(source, device, copy=True, non_blocking=non_blocking)
+    source = ir.ExternKernel.realize_input(_packed(source))
+    V.graph.add_device_info(device)
+    V.graph.add_device_info(source.get_device())
+    target = ir.FixedLayout(device, source.get_dtype(), source.get_size(), source.get_stride())
+    return ir.TensorBox.create(ir.DeviceCopy(target, [source], (non_blocking,)))
+
+
+def _start(source: Any, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, budget: int) -> Any:
+    if _is_inductors_own(device, non_blocking, pin, copy_stream):
+        target = _plain_copy(source, device, non_blocking)
+        if non_blocking and isinstance(target.data.data, ir.DeviceCopy):
+            _keep_from_reuse(target.data.data.inputs[0])
+        return target
+    source = _packed(source)
+    _keep_from_reuse(source)
+    target = _call(ops.start_transfer, source, device, non_blocking, pin, copy_stream, budget)
+    _own_allocation(target)
+    return target
+
+
+def _own_allocation(target: Any) -> None:
+    V.graph.unaligned_buffers.discard(target.get_name())
+    # A Triton kernel needs the device guard that Inductor opens for the devices it knows of.
+    V.graph.add_device_info(target.get_device())
+
+
+def _wait(target: Any, source: Any, on_host: bool) -> Any:
+    start = V.graph.current_node.args[0]
+    if _is_inductors_own(*start.args[1:5]):
+        return _wait_on_host(target, target.get_device()) if on_host else target
+    return _wait_for_flight(target, on_host)
+
+
+def _wait_for_flight(target: Any, on_host: bool) -> Any:
+    source = target.data.data.inputs[0].inputs[0]  # as the start took it: packed, if it had to be
+    waited = _call(ops.wait_transfer, target, source, on_host, blocks_the_host=on_host)
+    _own_allocation(waited)
+    return waited
+
+
+def _wait_on_host(target: Any, device: torch.device) -> Any:
+    return _call(ops.wait_on_host, target, device, blocks_the_host=True)
+
+
+def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool) -> Any:
+    """For a graph that no post-grad pass has split."""
+    if source.get_device().type == device.type:
+        return _call(ops.transfer, _packed(source), device, non_blocking, pin, awaited)
+    if device.type != "cpu" and awaited:
+        non_blocking = False
+    target = _start(source, device, non_blocking, pin, False, 0)
+    if _is_inductors_own(device, non_blocking, pin, False):
+        return target
+    is_read = device.type == "cpu" and any(user.op != "output" for user in V.graph.current_node.users)
+    return _wait_for_flight(target, awaited or is_read)
+
+
+def _transfer_into(target: Any, source: Any, non_blocking: bool) -> None:
+    if target.get_device().type == "cpu" and _host_touches_target(V.graph.current_node):
+        non_blocking = False
+    source = ir.ExternKernel.realize_input(source)
+    _keep_from_reuse(source)
+    _keep_from_reuse(target)
+    _call(ops.transfer_, target, source, non_blocking)
+
+
+def _host_touches_target(copy: fx.Node) -> bool:
+    """Whether the host uses the target of an in-place download with no wait before it."""
+    owners = storage_owners(copy.graph)
+    owner, waited = owners[copy.kwargs.get("target") or copy.args[0]], set()  # type: ignore[index]
+    node = copy.next
+    while node.op != "output":
+        inputs = [n for n in node.all_input_nodes if owners[n] is owner]
+        if is_host_wait(node) or (is_view(node) and waited.issuperset(inputs)):
+            waited.add(node)
+        elif not waited.issuperset(inputs) and not is_view(node) and node.target is not ops.transfer_:
+            return True
+        node = node.next
+    return False
+
+
+def _finish_uploads(sources: list[Any], device: torch.device) -> None:
+    _call(ops.finish_uploads, sources, device, blocks_the_host=True)
+
+
+for _op, _lowering in {
+    ops.transfer: _transfer,
+    ops.transfer_: _transfer_into,
+    ops.start_transfer: _start,
+    ops.wait_transfer: _wait,
+    ops.wait_on_host: _wait_on_host,
+    ops.finish_uploads: _finish_uploads,
+}.items():
+    lowering.register_lowering(_op, type_promotion_kind=None)(_lowering)
+
+
+def _fake_pin_memory(mode: Any, op: Any, source: FakeTensor, device: Any = None) -> torch.Tensor:
+    with mode:
+        return torch.empty_like(source)
+
+
+# torch has a placeholder here that fails the whole trace of `h.pin_memory()`.
+fake_impls.op_implementations_dict[torch.ops.aten._pin_memory.default] = _fake_pin_memory

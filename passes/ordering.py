@@ -1,0 +1,144 @@
+"""Orders a post-grad graph so that each wait comes as late as its readers allow."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from torch import fx
+
+from fxpasses.analysis.aliases import storage_owners
+from fxpasses.analysis.cost import DeviceProfile, is_library_call
+from fxpasses.analysis.effects import Effect, effect_of, written_by
+from fxpasses.analysis.nodes import op_name, tensors_of
+from fxpasses.analysis.transfers import START, WAITS, is_host_wait, transfer_at
+
+
+def is_barrier(node: fx.Node) -> bool:
+    return node.op == "output" or effect_of(node) in (Effect.MUTATES, Effect.UNKNOWN)
+
+
+def segments(nodes: Iterable[fx.Node]) -> Iterator[tuple[list[fx.Node], fx.Node]]:
+    """Each run of nodes that may be reordered, with the barrier that ends it."""
+    run: list[fx.Node] = []
+    for node in nodes:
+        if is_barrier(node):
+            yield run, node
+            run = []
+        else:
+            run.append(node)
+
+
+class Sequencer:
+    """Builds a new order of one segment, in which a node may be asked for ahead of its turn."""
+
+    def __init__(self, segment: list[fx.Node]) -> None:
+        self.order: list[fx.Node] = []
+        self.unplaced = {node: position for position, node in enumerate(segment)}
+
+    def needs(self, node: fx.Node) -> list[fx.Node]:
+        """The node and its unplaced ancestors, in order."""
+        found = {node} if node in self.unplaced else set()
+        unvisited = list(found)
+        while unvisited:
+            new = [n for n in unvisited.pop().all_input_nodes if n in self.unplaced and n not in found]
+            found.update(new)
+            unvisited += new
+        return sorted(found, key=self.unplaced.__getitem__)
+
+    def place(self, node: fx.Node) -> None:
+        for needed in self.needs(node):
+            del self.unplaced[needed]
+            self.order.append(needed)
+
+
+def with_late_waits(graph: fx.Graph, profile: DeviceProfile | None = None) -> list[fx.Node]:
+    """With a profile, library calls that need no copy also move up to fill the time of an upload."""
+    owners, order = storage_owners(graph), []
+    carried: list[fx.Node] = []
+    for segment, barrier in segments(graph.nodes):
+        nodes = _order_segment(carried + segment, profile)
+        carried = [node for node in nodes if _may_pass(node, barrier, owners)]
+        staying = set(nodes).difference(carried)
+        order += [*(node for node in nodes if node in staying), barrier]
+    return order
+
+
+def _may_pass(node: fx.Node, barrier: fx.Node, owners: dict[fx.Node, fx.Node]) -> bool:
+    """A wait that only the caller needs may follow a GPU write to memory that its copy does not touch."""
+    if op_name(node) not in WAITS or effect_of(barrier) is not Effect.MUTATES:
+        return False
+    written = written_by(barrier)
+    return (
+        all(user.op == "output" for user in node.users)
+        and all(tensor.is_cuda for target in written for tensor in tensors_of(target))
+        and {owners[target] for target in written}.isdisjoint(owners[n] for n in node.all_input_nodes)
+    )
+
+
+def _order_segment(segment: list[fx.Node], profile: DeviceProfile | None) -> list[fx.Node]:
+    sequencer = Sequencer(segment)
+    filler = _Filler(segment, sequencer, profile) if profile else None
+    for phase in _phases(segment):
+        for node in phase:
+            if is_library_call(node) and filler:
+                filler.fill_before(node)
+            if not _can_be_put_off(node, sequencer):
+                sequencer.place(node)
+            for user in node.users:
+                if _is_download(user):
+                    sequencer.place(user)
+        for node in sorted(phase, key=lambda node: op_name(node) in WAITS):
+            sequencer.place(node)
+    return sequencer.order
+
+
+def _phases(segment: list[fx.Node]) -> list[list[fx.Node]]:
+    """Groups nodes by how many host waits they follow: the host queues all it can before it blocks."""
+    depths: dict[fx.Node, int] = {}
+    phases: list[list[fx.Node]] = [[]]
+    ordered_depth = 0
+    for node in segment:
+        depth = max((depths.get(n, 0) for n in node.all_input_nodes), default=0)
+        depth += is_host_wait(node)
+        if effect_of(node) is Effect.ORDERED:
+            depth = ordered_depth = max(depth, ordered_depth)
+        depths[node] = depth
+        phases += [[] for _ in range(depth + 1 - len(phases))]
+        phases[depth].append(node)
+    return phases
+
+
+def _is_download(node: fx.Node) -> bool:
+    transfer = transfer_at(node)
+    return transfer is not None and transfer.direction == "download"
+
+
+def _can_be_put_off(node: fx.Node, sequencer: Sequencer) -> bool:
+    if is_library_call(node) or effect_of(node) is Effect.ORDERED or _is_download(node):
+        return False
+    return op_name(node) in (START, *WAITS) or any(n in sequencer.unplaced for n in node.all_input_nodes)
+
+
+class _Filler:
+    """Moves up the library calls that depend on no wait, while the uploads so far outlast the compute."""
+
+    def __init__(self, segment: list[fx.Node], sequencer: Sequencer, profile: DeviceProfile) -> None:
+        self._sequencer, self._profile = sequencer, profile
+        held: set[fx.Node] = set()
+        for node in segment:
+            is_fixed = op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
+            if is_fixed or not held.isdisjoint(node.all_input_nodes):
+                held.add(node)
+        self._independent = deque(node for node in segment if node not in held and is_library_call(node))
+        self._uncovered = 0.0
+
+    def fill_before(self, call: fx.Node) -> None:
+        if not self._independent or call not in self._sequencer.unplaced:
+            return
+        transfers = filter(None, map(transfer_at, self._sequencer.needs(call)))
+        self._uncovered += sum(self._profile.copy_time(transfer.nbytes) for transfer in transfers)
+        while self._uncovered > 0 and self._independent:
+            other = self._independent.popleft()
+            if other in self._sequencer.unplaced:
+                self._sequencer.place(other)
+                self._uncovered -= self._profile.kernel_time(other)
+        self._uncovered -= self._profile.kernel_time(call)

@@ -1,0 +1,88 @@
+"""Moves the starts of uploads up, as far as pays and as the memory budget allows."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from torch import fx
+
+from fxpasses.analysis.cost import DeviceProfile, is_library_call
+from fxpasses.analysis.effects import Effect, effect_of
+from fxpasses.analysis.nodes import op_name, tensors_of
+from fxpasses.analysis.transfers import WAITS, Transfer, transfer_at
+
+from .ordering import Sequencer, segments
+
+
+def with_early_starts(nodes: list[fx.Node], profile: DeviceProfile, budget: int) -> list[fx.Node]:
+    return [node for segment, end in segments(nodes) for node in (*_prefetch(segment, profile, budget), end)]
+
+
+def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> list[fx.Node]:
+    """Before each library call, starts what the next one needs.
+
+    An upload starts earlier still only if it would otherwise be late and the link would sit idle.
+    So weights of even size stay one call ahead, whichever of copy and compute is the slower.
+    """
+    sequencer = Sequencer(segment)
+    uploads = deque(_movable_uploads(segment, budget))
+    calls_before, latest_start = _deadlines(segment, uploads, profile)
+    in_flight: dict[fx.Node | None, tuple[int, float]] = {}
+    calls, prefetched = 0, 0
+    work = compute_free = link_free = 0.0  # `work` leaves out the stalls, as the deadlines do
+
+    def begin(upload: Transfer) -> None:
+        nonlocal link_free, prefetched
+        sequencer.place(upload.node)
+        link_free = max(link_free, compute_free) + profile.copy_time(upload.nbytes)
+        in_flight[upload.wait] = (upload.nbytes, link_free)
+        prefetched += upload.nbytes
+
+    for node in segment:
+        duration = profile.kernel_time(node)
+        if uploads and node is uploads[0].node:
+            begin(uploads.popleft())
+        elif node in in_flight:
+            nbytes, arrival = in_flight.pop(node)
+            prefetched, compute_free = prefetched - nbytes, max(compute_free, arrival)
+        elif is_library_call(node):
+            calls += 1
+            while uploads and prefetched + uploads[0].nbytes <= budget:
+                start = uploads[0].node
+                is_pressing = latest_start[start] < work + duration and link_free < compute_free + duration / 2
+                if calls_before[start] > calls and not is_pressing:
+                    break
+                begin(uploads.popleft())
+        sequencer.place(node)
+        work, compute_free = work + duration, compute_free + duration
+    return sequencer.order
+
+
+def _movable_uploads(segment: list[fx.Node], budget: int) -> Iterator[Transfer]:
+    """Those that fit the budget, and whose source the host can make without waiting for anything."""
+    held: set[fx.Node] = set()
+    for node in segment:
+        is_held = not held.isdisjoint(node.all_input_nodes)
+        transfer = transfer_at(node)
+        if transfer and transfer.direction == "upload" and transfer.wait and not is_held:
+            if transfer.nbytes <= budget:
+                yield transfer
+        on_device = any(tensor.is_cuda for tensor in tensors_of(node))
+        is_fixed = on_device or op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
+        if is_held or (is_fixed and node.op == "call_function"):
+            held.add(node)
+
+
+def _deadlines(
+    segment: list[fx.Node], uploads: deque[Transfer], profile: DeviceProfile
+) -> tuple[dict[fx.Node, int], dict[fx.Node, float]]:
+    """For each upload: the library calls before its first use, and when it must start to cause no stall."""
+    calls_before, needed_at = {}, {}
+    calls, work = 0, 0.0
+    for node in segment:
+        calls_before[node], needed_at[node] = calls, work
+        calls, work = calls + is_library_call(node), work + profile.kernel_time(node)
+    latest_start, following = {}, float("inf")
+    for upload in reversed(uploads):
+        following = min(following, needed_at[upload.node]) - profile.copy_time(upload.nbytes)
+        latest_start[upload.node] = following
+    return calls_before, latest_start

@@ -1,0 +1,37 @@
+"""What a pass did or declined to do, and why."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from fxpasses.analysis.source_lines import SourceLine
+
+_collectors: ContextVar[tuple[list["Remark"], ...]] = ContextVar("fxpasses_remarks", default=())
+
+
+@dataclass(frozen=True)
+class Remark:
+    pass_name: str
+    applied: bool
+    message: str
+    line: SourceLine
+
+    def __str__(self) -> str:
+        return f"[{self.pass_name}] {'' if self.applied else 'declined: '}{self.message} ({self.line})"
+
+
+@contextmanager
+def collected_remarks() -> Iterator[list[Remark]]:
+    """Gathers the remarks of each pass that runs in the block. A cache hit runs none."""
+    remarks: list[Remark] = []
+    token = _collectors.set((*_collectors.get(), remarks))
+    try:
+        yield remarks
+    finally:
+        _collectors.reset(token)
+
+
+def publish(remarks: list[Remark]) -> None:
+    for collector in _collectors.get():
+        collector += remarks

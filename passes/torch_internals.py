@@ -1,0 +1,65 @@
+"""The private parts of torch that the passes use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import codecache
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._logging import getArtifactLogger, trace_structured
+from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+
+from fxpasses.analysis.nodes import Stage
+from fxpasses.analysis.torch_internals import FakeTensor, tree_leaves, without_guards
+
+__all__ = ["CustomGraphPass"]
+
+AUTO_FUNCTIONALIZED = "auto_functionalized_v2"
+_SUBSYSTEMS = {"pre_grad": "pre_grad_passes", "joint": "joint_graph_passes", "post_grad": "post_grad_passes"}
+
+
+def run_observed(name: str, stage: Stage, graph: fx.Graph, rewrite: Callable[[], None]) -> None:
+    """Runs a rewrite under its own name for torch's logs, traces, timers and compiler bisector."""
+    module = graph.owning_module
+    if not isinstance(module, fx.GraphModule):
+        return rewrite()
+
+    def rewrite_and_log(_: fx.Graph) -> None:
+        rewrite()
+        trace_structured(
+            "artifact",
+            metadata_fn=lambda: {"name": f"after_{name}", "encoding": "string"},
+            payload_fn=lambda: _readable(graph),
+        )
+        artifact = "pre_grad_graphs" if stage == "pre_grad" else "post_grad_graphs"
+        getArtifactLogger("torch._inductor.compile_fx", artifact).debug("AFTER %s\n%s", name, _Lazy(graph))
+
+    GraphTransformObserver(module, name, _SUBSYSTEMS[stage]).apply_graph_pass(rewrite_and_log)
+
+
+def _readable(graph: fx.Graph) -> str:
+    return graph.python_code("self", verbose=True, include_stride=True, include_device=True).src
+
+
+class _Lazy:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+
+    def __str__(self) -> str:
+        return _readable(self.graph)
+
+
+def fake_result(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    values = tree_leaves((args, kwargs))
+    mode = next(value.fake_mode for value in values if isinstance(value, FakeTensor))
+    with mode, without_guards(values), torch._dispatch.python.enable_python_dispatcher():
+        return target(*args, **kwargs)
+
+
+def key_caches_on(fingerprint: str) -> None:
+    """Where cache keys leave out a pre-grad pass's uuid (torch 2.11), makes them cover our ops' source."""
+    if not hasattr(codecache, "resolve_pre_grad_pass_timing"):
+        known = inductor_config.unsafe_marked_cacheable_functions
+        inductor_config.unsafe_marked_cacheable_functions = {**known, "torch.ops.fxpasses": fingerprint}
