@@ -39,7 +39,9 @@ class DeviceProfile:
         if is_library_call(node):
             operands = [tensor for argument in node.all_input_nodes for tensor in tensors_of(argument)]
             traffic = sum(map(hinted_bytes, (*operands, *results)))
-            return max(_flops(node) / self._flop_rate(results[0].dtype), traffic / self.memory_bytes_per_second)
+            return max(
+                _flops(node) / self._flop_rate(results[0].dtype), traffic / self.memory_bytes_per_second
+            )
         if is_view(node) or not _is_stored(node):
             return 0.0
         return 2 * sum(map(hinted_bytes, results)) / self.memory_bytes_per_second

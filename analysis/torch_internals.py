@@ -10,7 +10,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 _UNKNOWN_SIZE = 1024
 

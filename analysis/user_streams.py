@@ -6,4 +6,7 @@ from .nodes import op_name
 
 
 def uses_streams(graph: fx.Graph) -> bool:
-    return any("stream" in node.meta.get("custom", ()) or op_name(node).startswith("streams::") for node in graph.nodes)
+    return any(
+        "stream" in node.meta.get("custom", ()) or op_name(node).startswith("streams::")
+        for node in graph.nodes
+    )

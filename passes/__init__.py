@@ -5,6 +5,7 @@ from .checkpoint import VerificationError
 from .lower_transfers import LowerTransfers
 from .overlap_transfers import OverlapTransfers
 from .propagate_strides import PropagateStrides
+from .record_streams import RecordStreams
 from .remarks import Remark
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Pass",
     "PassFailedWarning",
     "PropagateStrides",
+    "RecordStreams",
     "Remark",
     "VerificationError",
 ]

@@ -4,7 +4,8 @@ import hashlib
 import logging
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,6 +23,17 @@ from .torch_internals import CustomGraphPass, run_observed
 
 class PassFailedWarning(RuntimeWarning):
     pass
+
+
+@contextmanager
+def on_graph_or_module(graph: fx.Graph | fx.GraphModule, taker: str) -> Iterator[fx.Graph]:
+    if isinstance(graph, fx.GraphModule):
+        yield graph.graph
+        graph.recompile()
+    elif isinstance(graph, fx.Graph):
+        yield graph
+    else:
+        raise TypeError(f"{taker} takes an fx.Graph or GraphModule, not a {type(graph).__name__}")
 
 
 @dataclass(frozen=True)
@@ -46,20 +58,17 @@ class Pass(CustomGraphPass):
     def __call__(  # type: ignore[override]
         self, graph: fx.Graph | fx.GraphModule, stage: Stage | None = None
     ) -> list[Remark]:
-        if isinstance(graph, fx.GraphModule):
-            made = self(graph.graph, stage)
-            graph.recompile()
-            return made
-        if not isinstance(graph, fx.Graph):
-            raise TypeError(f"{self.name} takes an fx.Graph or GraphModule, not a {type(graph).__name__}")
-        return self.apply(graph, stage or stage_of(graph))
+        with on_graph_or_module(graph, self.name) as bare:
+            return self.apply(bare, stage or stage_of(bare))
 
     def apply(self, graph: fx.Graph, stage: Stage) -> list[Remark]:
         remarks: list[Remark] = []
         if config.is_off(self.name):
             return remarks
         if stage in self.stages:
-            run_observed(f"fxpasses.{self.name}", stage, graph, lambda: remarks.extend(self._checked(graph, stage)))
+            run_observed(
+                f"fxpasses.{self.name}", stage, graph, lambda: remarks.extend(self._checked(graph, stage))
+            )
         else:
             reason = f"it runs on {' and '.join(self.stages)} graphs, and this one is {stage}"
             remarks.append(self.declined(graph.output_node(), reason))
@@ -92,6 +101,8 @@ class Pass(CustomGraphPass):
                 raise
             failure = f"failed and was rolled back: {type(error).__name__}: {error}"
             advice = f"Switch it off with FXPASSES_DISABLE={self.name} or fxpasses.config.disable = {{{self.name!r}}}."
-            warnings.warn(f"The fxpasses pass {self.name} {failure}. {advice}", PassFailedWarning, stacklevel=1)
+            warnings.warn(
+                f"The fxpasses pass {self.name} {failure}. {advice}", PassFailedWarning, stacklevel=1
+            )
             return [self.declined(graph.output_node(), failure)]
         return remarks

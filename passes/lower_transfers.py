@@ -113,7 +113,9 @@ def _lower_copy_into(spelling: Spelling) -> None:
         # A download into pageable memory has landed when eager's call returns.
         awaited = not pin and not spelling.result_value.is_cuda
         layout = layout_of(spelling.source)
-        conversion: dict[str, Any] = {} if layout and layout.contiguous else {"memory_format": torch.contiguous_format}
+        conversion: dict[str, Any] = (
+            {} if layout and layout.contiguous else {"memory_format": torch.contiguous_format}
+        )
         moved = _transfer(spelling, awaited=awaited, pin=pin, **conversion)
         replace(node, moved)
         replace(target, moved)

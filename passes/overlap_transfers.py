@@ -49,8 +49,12 @@ class OverlapTransfers(Pass):
     stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
 
     def __post_init__(self) -> None:
-        if type(self.max_prefetch_bytes) is not int or not 0 <= self.max_prefetch_bytes < 2**63:
-            raise ValueError(f"max_prefetch_bytes must be a whole number of bytes, not {self.max_prefetch_bytes!r}")
+        budget = self.max_prefetch_bytes
+        if type(budget) not in (int, float) or not 0 <= budget < 2**63:
+            raise ValueError(f"max_prefetch_bytes must be a number of bytes from 0 to 2**63, not {budget!r}")
+        if not isinstance(self.always_overlap, bool):
+            raise ValueError(f"always_overlap must be True or False, not {self.always_overlap!r}")
+        object.__setattr__(self, "max_prefetch_bytes", int(budget))
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         found = transfers_in(graph)
@@ -119,9 +123,15 @@ def _release_download_sources(graph: fx.Graph, budget: int) -> None:
             oldest = held.popleft()
             if (wait := oldest.wait) in waited:
                 total -= waited.pop(wait)
-                early = insert_call(ops.wait_transfer, oldest.node, oldest.source, False, before=node, like=wait)
+                early = insert_call(
+                    ops.wait_transfer, oldest.node, oldest.source, False, before=node, like=wait
+                )
                 assert wait is not None
-                late = insert_call(ops.wait_on_host, early, oldest.device, before=wait) if is_host_wait(wait) else early
+                late = (
+                    insert_call(ops.wait_on_host, early, oldest.device, before=wait)
+                    if is_host_wait(wait)
+                    else early
+                )
                 replace(wait, late)
         held.append(transfer)
         waited[transfer.wait] = transfer.nbytes

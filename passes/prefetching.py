@@ -48,7 +48,9 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
             calls += 1
             while uploads and prefetched + uploads[0].nbytes <= budget:
                 start = uploads[0].node
-                is_pressing = latest_start[start] < work + duration and link_free < compute_free + duration / 2
+                is_pressing = (
+                    latest_start[start] < work + duration and link_free < compute_free + duration / 2
+                )
                 if calls_before[start] > calls and not is_pressing:
                     break
                 begin(uploads.popleft())

@@ -52,4 +52,6 @@ def spelling_at(node: fx.Node) -> Spelling | None:
         return None
     # In every overload, non_blocking is the first flag.
     first_flag = next((arg for arg in node.args if isinstance(arg, bool)), False)
-    return Spelling(node, kind, source, source_value, result, bool(node.kwargs.get("non_blocking", first_flag)))
+    return Spelling(
+        node, kind, source, source_value, result, bool(node.kwargs.get("non_blocking", first_flag))
+    )

@@ -24,7 +24,9 @@ def split_transfers(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
             is_download = transfer.direction == "download"
             if not is_download and not pin and source not in from_inputs:
                 # Inductor makes a constant on the GPU, and copies nothing.
-                put = insert_call(torch.ops.prims.device_put.default, source, device, non_blocking, before=node)
+                put = insert_call(
+                    torch.ops.prims.device_put.default, source, device, non_blocking, before=node
+                )
                 replace(node, put)
                 continue
             is_read = is_download and any(user.op != "output" for user in node.users)

@@ -119,7 +119,9 @@ def finish_uploads(sources: Sequence[torch.Tensor], device: torch.device) -> Non
     _copy_stream(device, True).synchronize()
 
 
-def transfer(source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, awaited: bool) -> torch.Tensor:
+def transfer(
+    source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, awaited: bool
+) -> torch.Tensor:
     if source.is_cpu and device.type == "cpu":
         return torch.empty_like(source, pin_memory=pin).copy_(source)
     return wait_transfer(start_transfer(source, device, non_blocking, pin, False, 0), source, awaited)

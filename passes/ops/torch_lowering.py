@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -31,6 +31,8 @@ class _Chain:
 
     last: str | None = None
     seen: int = 0
+    # By the name of each start's result: its source as the start took it, packed if it had to be.
+    sources: dict[str, Any] = field(default_factory=dict)
 
     def catch_up(self, with_kernels: bool) -> list[str]:
         """Orders the operations lowered since the last link after it, and gives their buffers."""
@@ -76,6 +78,7 @@ def _call(op: Any, *args: Any, blocks_the_host: bool = False) -> Any:
 def _packed(source: Any) -> Any:
     """The source in the result's strides, so that the copy is of one dense range."""
     strides = value_of(V.graph.current_node).stride()
+    source.realize()  # or each of its other readers would get a copy of its own
     return ir.ExternKernel.require_exact_strides(source, [_expression(stride) for stride in strides])
 
 
@@ -84,10 +87,15 @@ def _expression(size: Any) -> Any:
 
 
 def _keep_from_reuse(source: Any) -> None:
-    """The host could otherwise write its next result over a pinned buffer that is still being copied."""
+    """The host could otherwise write its next result over a pinned buffer that is still being copied.
+
+    Such a buffer is also not freed before the graph ends, so one known to be pageable is left alone.
+    """
     if source.get_device().type == "cpu":
         source.realize()
-        V.graph.never_reuse_buffers.add(source.get_name())
+        buffer = V.graph.try_get_buffer(source.get_name())
+        if not isinstance(buffer, ir.ComputedBuffer) or buffer.get_layout().is_pinned:
+            V.graph.never_reuse_buffers.add(source.get_name())
 
 
 def _is_inductors_own(device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool) -> bool:
@@ -106,15 +114,19 @@ def _plain_copy(source: Any, device: torch.device, non_blocking: bool) -> Any:
     return ir.TensorBox.create(ir.DeviceCopy(target, [source], (non_blocking,)))
 
 
-def _start(source: Any, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, budget: int) -> Any:
+def _start(
+    source: Any, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, budget: int
+) -> Any:
     if _is_inductors_own(device, non_blocking, pin, copy_stream):
         target = _plain_copy(source, device, non_blocking)
         if non_blocking and isinstance(target.data.data, ir.DeviceCopy):
             _keep_from_reuse(target.data.data.inputs[0])
         return target
-    source = _packed(source)
+    source = ir.ExternKernel.realize_input(_packed(source))
     _keep_from_reuse(source)
     target = _call(ops.start_transfer, source, device, non_blocking, pin, copy_stream, budget)
+    _chain().sources[target.get_name()] = source
+    _keep_from_reuse(target)
     _own_allocation(target)
     return target
 
@@ -133,7 +145,7 @@ def _wait(target: Any, source: Any, on_host: bool) -> Any:
 
 
 def _wait_for_flight(target: Any, on_host: bool) -> Any:
-    source = target.data.data.inputs[0].inputs[0]  # as the start took it: packed, if it had to be
+    source = _chain().sources[target.get_name()]
     waited = _call(ops.wait_transfer, target, source, on_host, blocks_the_host=on_host)
     _own_allocation(waited)
     return waited

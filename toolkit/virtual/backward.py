@@ -39,7 +39,9 @@ def on_forward_streams(machine: Machine, outputs: Sequence[Any]) -> Iterator[Non
 
 def _forward_numbers(outputs: Sequence[Any]) -> dict[Node, int]:
     """When each node was made. A leaf's accumulator counts as made by the leaf's first use."""
-    roots = [(get_gradient_edge(o) if isinstance(o, torch.Tensor) else o).node for o in outputs if _is_root(o)]
+    roots = [
+        (get_gradient_edge(o) if isinstance(o, torch.Tensor) else o).node for o in outputs if _is_root(o)
+    ]
     numbers = {node: node._sequence_nr() for node in roots}
     unvisited = list(numbers)
     while unvisited:

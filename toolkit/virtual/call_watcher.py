@@ -202,7 +202,9 @@ class CallWatcher(TorchFunctionMode):
     def _record_stream(self, tensor: Tensor, stream: torch.Stream) -> None:
         block = self.machine.block_of(tensor)
         if block is None or block.owner is None:
-            raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend.")
+            raise NotImplementedError(
+                "Could not run 'aten::record_stream' with arguments from the 'CPU' backend."
+            )
         block.recorded_on.add(lane_of(self.machine, stream))
 
     def _read(self, reader: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

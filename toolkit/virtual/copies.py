@@ -100,7 +100,9 @@ class CopyEngine:
             self._exposed_uploads = [u for u in self._exposed_uploads if id(u) not in superseded]
             self._exposed_uploads.append(_ExposedUpload(lane, step, source.detach(), source.clone()))
 
-    def _copy_between_devices(self, target: torch.Tensor, source: torch.Tensor, to: Lane, origin: Lane) -> None:
+    def _copy_between_devices(
+        self, target: torch.Tensor, source: torch.Tensor, to: Lane, origin: Lane
+    ) -> None:
         # torch copies on the source's stream, with a barrier each way against the target's.
         machine = self.machine
         machine.wait(origin, to.clock)

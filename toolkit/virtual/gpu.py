@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from fxpasses.analysis.hazard import Hazard
 from fxpasses.analysis.source_lines import SourceLine
+from fxpasses.passes.ops import runtime
 
 from . import torch_hooks
 from .call_watcher import CallWatcher
@@ -91,6 +92,7 @@ def virtual_gpu(devices: int = 1) -> Iterator[VirtualGpu]:
     gpu = VirtualGpu(devices)
     patches: dict[Any, dict[str, Any]] = {
         VirtualGpu: {"_open": gpu},
+        runtime: {"_copy_streams": {}},  # a real GPU's streams mean nothing here, nor ours there
         threading.Thread: {"start": gpu._starting_observed(threading.Thread.start)},
     }
     try:

@@ -10,7 +10,14 @@ import torch
 
 from .copies import CopyEngine
 from .machine import Machine
-from .torch_hooks import OpOverload, TorchDispatchMode, inner_kernel, overrides_dispatch, pushed, without_function_modes
+from .torch_hooks import (
+    OpOverload,
+    TorchDispatchMode,
+    inner_kernel,
+    overrides_dispatch,
+    pushed,
+    without_function_modes,
+)
 
 aten = torch.ops.aten
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -122,7 +129,9 @@ class OpWatcher(TorchDispatchMode):
             machine.wait_on_host(lane.clock)
         return result
 
-    def _common_device(self, behaviour: _Behaviour, inputs: list[torch.Tensor], args: Sequence[Any]) -> int | None:
+    def _common_device(
+        self, behaviour: _Behaviour, inputs: list[torch.Tensor], args: Sequence[Any]
+    ) -> int | None:
         places = [self.machine.device_of(tensor) for tensor in inputs]
         device = next((place for place in places if place is not None), None)
         if device is None or places.count(device) == len(places):

@@ -40,9 +40,10 @@ def patched(patches: Patches) -> Iterator[None]:
 
 
 @contextmanager
-def virtual_driver(
-    machine: Machine, observed: Callable[[], AbstractContextManager[None]]
-) -> Iterator[None]:
+def virtual_driver(machine: Machine, observed: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    # Dynamo builds these tables once, keyed by torch's functions: they must not pick up ours.
+    torch._dynamo.variables.TorchInGraphFunctionVariable._get_handlers()
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
     streams.bind(machine)
     try:
         with patched(_runtime(machine)), patched(_library(machine, observed)):

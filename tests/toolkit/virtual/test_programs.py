@@ -191,7 +191,12 @@ def test_a_checkpoint_round_trip(gpu):
 
 def test_torch_is_left_as_it_was():
     def state():
-        return torch.cuda.is_available(), torch.cuda.device_count(), torch.Stream, dict(vars(torch.cuda.Stream))
+        return (
+            torch.cuda.is_available(),
+            torch.cuda.device_count(),
+            torch.Stream,
+            dict(vars(torch.cuda.Stream)),
+        )
 
     before = state()
     with pytest.raises(ZeroDivisionError), fxpasses.virtual_gpu(devices=3):

@@ -1,0 +1,34 @@
+"""`torch.compile(model, backend="fxpasses")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from .hooks import hook_settings
+from .pipeline import Pipeline, configured
+from .torch_compile import compile_with_inductor, guard_on_switches, inductor_settings, reset_cuda_graphs
+
+
+def settings_for(
+    pipeline: Pipeline | None, mode: str | None, options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Inductor's settings for one compile, with the pipeline in its hooks."""
+    passes, others = configured(pipeline, options)
+    settings = inductor_settings(mode, others)
+    return settings | hook_settings(passes, settings)
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    guard_on_switches()
+    return compile_with_inductor(graph, example_inputs, settings_for(None, mode, options), name)
+
+
+backend.reset = reset_cuda_graphs  # type: ignore[attr-defined]

@@ -1,0 +1,126 @@
+"""Makes Dynamo, Inductor and Triton compile for a declared card, for the length of a block."""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._dynamo import device_interface
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.meta_utils import MetaTensorDescriber
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fxpasses.virtual.cards import Card
+from fxpasses.virtual.gpu import VirtualGpu, open_gpu, virtual_gpu
+from fxpasses.virtual.torch_driver import Patches, patched
+
+from . import torch_autograd
+
+# These remember what they learn of the device.
+_CACHING_MODULES = (
+    "torch.cuda",
+    "torch.utils._triton",
+    "torch._inductor.utils",
+    "torch._inductor.codecache",
+    "torch._inductor.codegen.cuda.cuda_env",
+    "torch._inductor.runtime.hints",
+)
+
+
+def has_real_gpu() -> bool:
+    return open_gpu() is None and torch.cuda.is_available()
+
+
+def require_cuda_compiler() -> None:
+    if torch.version.cuda is None:
+        raise RuntimeError(
+            f"emitting CUDA code needs a CUDA build of torch, though no GPU, and {torch.__version__} is not one. "
+            "On Linux, `pip install --force-reinstall torch` from PyPI installs one, with Triton."
+        )
+    if importlib.util.find_spec("triton") is None:
+        raise RuntimeError("emitting CUDA code needs Triton: install it with `pip install triton`")
+
+
+@contextmanager
+def declared(card: Card) -> Iterator[None]:
+    """Inside, tensors of the virtual GPU trace as CUDA tensors, and the virtual GPU sees no op."""
+    with ExitStack() as stack:
+        if not has_real_gpu():
+            gpu = open_gpu() or stack.enter_context(virtual_gpu())
+            stack.enter_context(gpu._unobserved())
+            stack.enter_context(patched(_without_a_driver(gpu)))
+            # With a driver present torch would pick a fused attention call, which has no CPU kernel.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(_forgetting_the_device())
+        stack.enter_context(patched(_card(card)))
+        yield
+
+
+def _card(card: Card) -> Patches:
+    patches: Patches = {
+        torch.cuda: {"_get_device_properties": lambda index: card},
+        device_interface: {"caching_worker_device_properties": {}},
+    }
+    if has_real_gpu():
+        torch.cuda.init()  # it would otherwise install the real properties over ours
+    if importlib.util.find_spec("triton"):
+        import triton
+        from torch._inductor.runtime import triton_helpers
+        from triton.backends.compiler import GPUTarget
+
+        driver = SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", card.capability, card.warp_size)
+        )
+        patches[triton.runtime.driver] = {"_active": driver}
+        patches[triton_helpers] = {"set_driver_to_gpu": lambda: None}
+    return patches
+
+
+def _without_a_driver(gpu: VirtualGpu) -> Patches:
+    describe = MetaTensorDescriber.describe_tensor
+
+    def describe_where_it_lives(describer: Any, tensor: torch.Tensor, **options: Any) -> Any:
+        description = describe(describer, tensor, **options)
+        index = gpu._machine.device_of(tensor)
+        return (
+            description
+            if index is None
+            else dataclasses.replace(description, device=torch.device("cuda", index))
+        )
+
+    return {
+        MetaTensorDescriber: {"describe_tensor": describe_where_it_lives},
+        fake_tensor: {"_avoid_device_init": lambda: True, "init_gpu_context": lambda device: None},
+        fake_tensor.FakeTensorMode: {"avoid_device_init": True},
+        torch.autograd: {"_engine_run_backward": torch_autograd.run_backward},
+        FunctionalTensor: {"register_hook": torch_autograd.register_tensor_hook},
+    }
+
+
+@contextmanager
+def _forgetting_the_device() -> Iterator[None]:
+    _clear_caches()
+    try:
+        yield
+    finally:
+        _clear_caches()
+
+
+def _clear_caches() -> None:
+    for module in filter(None, map(sys.modules.get, _CACHING_MODULES)):
+        for value in list(vars(module).values()):
+            for member in vars(value).values() if isinstance(value, type) else [value]:
+                function = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
+                if type(function).__name__ == "_lru_cache_wrapper" and _asks_the_device(function):
+                    function.cache_clear()
+
+
+def _asks_the_device(function: Any) -> bool:
+    # Not those that hash torch's own source or probe the C++ compiler, which take seconds to refill.
+    is_codecache = function.__module__ == "torch._inductor.codecache"
+    return function.__module__ in _CACHING_MODULES and (not is_codecache or function.__name__ == "get_system")

@@ -1,0 +1,91 @@
+"""Puts a pipeline into Inductor's custom-pass hooks, after the passes that are there already."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import fx
+
+from fxpasses.analysis.nodes import Stage
+from fxpasses.passes.torch_internals import CustomGraphPass
+
+from .pipeline import Pipeline, default_pipeline
+from .torch_compile import InferenceAwarePass, inductor_config
+
+HOOKS: dict[Stage, str] = {
+    "pre_grad": "pre_grad_custom_pass",
+    "joint": "joint_custom_post_pass",
+    "post_grad": "post_grad_custom_post_pass",
+}
+
+
+@dataclass(eq=False)
+class _Hook(CustomGraphPass):
+    earlier: Any
+    pipeline: Pipeline
+    stage: Stage
+    is_removed: bool = False
+
+    def __call__(self, graph: fx.Graph, is_inference: bool = False) -> None:
+        for each in self._earlier_passes():
+            each(graph, is_inference) if isinstance(each, InferenceAwarePass) else each(graph)  # type: ignore[call-arg]
+        if not self.is_removed:
+            self.pipeline(graph, self.stage)
+
+    def uuid(self) -> Any:
+        passes = [*self._earlier_passes(), *([] if self.is_removed else [self.pipeline])]
+        parts = tuple(each.uuid() if isinstance(each, CustomGraphPass) else None for each in passes)
+        return parts if all(parts) else None
+
+    def _earlier_passes(self) -> list[Any]:
+        return (
+            list(self.earlier)
+            if isinstance(self.earlier, (list, tuple))
+            else [self.earlier] * bool(self.earlier)
+        )
+
+
+class _PostGradHook(_Hook, InferenceAwarePass):  # type: ignore[misc]
+    pass
+
+
+def hook_settings(pipeline: Pipeline, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The Inductor settings that run the pipeline after the passes in `options` or in Inductor's config."""
+    settings = {}
+    for stage, name in HOOKS.items():
+        # The joint graph is the post-grad graphs before their split: one of the two stages is enough.
+        passes = [
+            p for p in pipeline if stage in p.stages and (stage != "joint" or "post_grad" not in p.stages)
+        ]
+        if passes:
+            kind = _PostGradHook if stage == "post_grad" else _Hook
+            settings[name] = kind(options.get(name, getattr(inductor_config, name)), Pipeline(passes), stage)
+    return settings
+
+
+class Registration:
+    """Call `remove()`, or use it as a context manager."""
+
+    def __init__(self, hooks: dict[str, _Hook]) -> None:
+        self._hooks = hooks
+
+    def remove(self) -> None:
+        for name, hook in self._hooks.items():
+            # A hook that a later one has wrapped stays inside it, idle, until that one goes too.
+            hook.is_removed = True
+            while isinstance(top := getattr(inductor_config, name), _Hook) and top.is_removed:
+                setattr(inductor_config, name, top.earlier)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def register(pipeline: Pipeline | None = None) -> Registration:
+    """Makes plain `torch.compile` run the pipeline in each compile until the registration is removed."""
+    hooks = hook_settings(default_pipeline() if pipeline is None else Pipeline([pipeline]), {})
+    for name, hook in hooks.items():
+        setattr(inductor_config, name, hook)
+    return Registration(hooks)

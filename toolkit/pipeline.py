@@ -1,0 +1,105 @@
+"""Passes composed into one."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import fx
+
+from fxpasses.analysis.nodes import Stage, stage_of
+from fxpasses.passes import LowerTransfers, OverlapTransfers, Pass, PropagateStrides, RecordStreams, Remark
+from fxpasses.passes.base import on_graph_or_module
+from fxpasses.passes.switches import config, kebab_case, pass_names
+from fxpasses.passes.torch_internals import CustomGraphPass
+
+
+@dataclass(frozen=True)
+class _Foreign(Pass):
+    """A function of a graph, or a `CustomGraphPass`, run after autograd."""
+
+    function: Callable[[fx.Graph], Any]
+
+    stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.function, type) or not callable(self.function):
+            raise TypeError(f"a pipeline takes pass instances or functions of a graph, not {self.function!r}")
+        pass_names.add(self.name)
+
+    @property
+    def name(self) -> str:
+        return kebab_case(getattr(self.function, "__name__", type(self.function).__name__))
+
+    def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterable[Remark]:
+        self.function(graph)
+        return ()
+
+    def uuid(self) -> str | None:
+        own = self.function.uuid() if isinstance(self.function, CustomGraphPass) else None
+        return None if own is None else f"{own!r} {config.is_off(self.name)}"
+
+
+class Pipeline(CustomGraphPass):
+    """Runs passes in order, each at the stages it declares. It is itself an Inductor custom pass.
+
+    >>> [each.name for each in default_pipeline()]
+    ['propagate-strides', 'lower-transfers', 'overlap-transfers', 'record-streams']
+    """
+
+    def __init__(self, passes: Iterable[Pass | Callable[[fx.Graph], Any]]) -> None:
+        nested = (each if isinstance(each, Pipeline) else [each] for each in passes)
+        self.passes = tuple(p if isinstance(p, Pass) else _Foreign(p) for group in nested for p in group)
+
+    def __call__(  # type: ignore[override]
+        self, graph: fx.Graph | fx.GraphModule, stage: Stage | None = None
+    ) -> list[Remark]:
+        with on_graph_or_module(graph, "a pipeline") as bare:
+            stage = stage or stage_of(bare)
+            return [remark for each in self if stage in each.stages for remark in each.apply(bare, stage)]
+
+    def uuid(self) -> str | None:
+        parts = [each.uuid() for each in self]
+        return None if None in parts else hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def __iter__(self) -> Iterator[Pass]:
+        return iter(self.passes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pipeline) and self.passes == other.passes
+
+    def __hash__(self) -> int:
+        return hash(self.passes)
+
+    def __repr__(self) -> str:
+        return f"Pipeline({list(self.passes)})"
+
+
+def default_pipeline() -> Pipeline:
+    return Pipeline([PropagateStrides(), LowerTransfers(), OverlapTransfers(), RecordStreams()])
+
+
+def configured(
+    pipeline: Pipeline | None, options: Mapping[str, Any] | None
+) -> tuple[Pipeline, dict[str, Any]]:
+    """The passes that are on, with the "fxpasses." options applied, and the options left for Inductor."""
+    ours, inductors = {}, {}
+    for key, value in (options or {}).items():
+        owner, _, name = key.strip().lower().partition(".")
+        if owner == "fxpasses":
+            ours[kebab_case(name).replace("-", "_")] = value
+        else:
+            inductors[key] = value
+    pipeline = ours.pop("pipeline", pipeline)
+    passes = default_pipeline() if pipeline is None else Pipeline([pipeline])
+    valid = {"pipeline"}.union(*map(_option_names, passes))
+    if unknown := ours.keys() - valid:
+        listed = ", ".join(f"fxpasses.{name}" for name in sorted(valid))
+        raise ValueError(f"unknown option 'fxpasses.{min(unknown)}'; the valid ones are {listed}")
+    changed = (dataclasses.replace(p, **{n: ours[n] for n in ours.keys() & _option_names(p)}) for p in passes)
+    return Pipeline(each for each in changed if not config.is_off(each.name)), inductors
+
+
+def _option_names(each: Pass) -> set[str]:
+    return set() if isinstance(each, _Foreign) else {field.name for field in dataclasses.fields(each)}

@@ -1,0 +1,49 @@
+"""The private parts of Dynamo and Inductor that the backend and the hooks use."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass
+
+__all__ = ["inductor_config"]
+
+
+class _NeverUsed:
+    """Stands in for a kind of pass that torch 2.11 lacks."""
+
+
+InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", _NeverUsed)
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Checks and merges `mode` and `options` as the stock backend does."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def compile_with_inductor(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], name: str | None = None
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    naming: dict[str, Any] = {"compile_region_name": name} if name else {}
+    return compile_fx(graph, inputs, config_patches=settings, **naming)  # type: ignore[return-value]
+
+
+def guard_on_switches() -> None:
+    """Makes the frame being compiled compile again when `fxpasses.config.disable` changes."""
+    from torch._dynamo import symbolic_convert
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    if tracer := getattr(symbolic_convert.tls, "current_tx", None):
+        switches = AttrSource(tracer.import_source("fxpasses.passes.switches"), "config")
+        install_guard(AttrSource(switches, "_disable").make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
