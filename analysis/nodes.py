@@ -64,3 +64,13 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
         found.update(new)
         unvisited += new
     return found
+
+
+def computed_from_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose values depend on a tensor input."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_input = node.op == "placeholder" and tensor_of(node) is not None
+        if is_input or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
 
-from .nodes import argument, op_name, value_of
+from .nodes import argument, op_name, tensors_of, value_of
 from .torch_internals import size_hint
 
 Direction = Literal["upload", "download"]
@@ -72,3 +72,24 @@ def transfers_in(graph: fx.Graph) -> list[Transfer]:
 def is_host_wait(node: fx.Node) -> bool:
     name = op_name(node)
     return name == WAIT_ON_HOST or (name == WAIT and argument(node, 2, "on_host"))
+
+
+class InPlaceTransfer(NamedTuple):
+    source: fx.Node
+    non_blocking: bool
+    # The GPU side.
+    device: torch.device
+
+
+def in_place_transfer_at(node: fx.Node) -> InPlaceTransfer | None:
+    """Matches `transfer_`, bare or in the functional wrapper that AOTAutograd puts around it."""
+    name = op_name(node)
+    if name.startswith("auto_functionalized") and str(node.args[0]) == "fxpasses.transfer_.default":
+        source, non_blocking = node.kwargs["source"], node.kwargs["non_blocking"]
+    elif name == "fxpasses::transfer_":
+        source, non_blocking = argument(node, 1, "source"), argument(node, 2, "non_blocking")
+    else:
+        return None
+    assert isinstance(source, fx.Node)
+    tensors = (tensor for operand in node.all_input_nodes for tensor in tensors_of(operand))
+    return InPlaceTransfer(source, bool(non_blocking), next(t.device for t in tensors if t.is_cuda))

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.analysis.nodes import Stage, op_name, value_of
+from fxpasses.analysis.aliases import storage_owners
+from fxpasses.analysis.blocking import BlockingOps
+from fxpasses.analysis.effects import written_by
+from fxpasses.analysis.nodes import Stage, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.prover import all_of, statically_known
 from fxpasses.analysis.strides import layout_of
-from fxpasses.analysis.transfers import direction_between
+from fxpasses.analysis.transfers import direction_between, in_place_transfer_at, transfer_at
 
 from . import ops
 from .base import Pass
@@ -48,10 +51,14 @@ class LowerTransfers(Pass):
     """
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
+        original, from_inputs = set(graph.nodes), computed_from_inputs(graph)
         for node in list(graph.nodes):
-            if spelling := spelling_at(node):
+            spelling = spelling_at(node)
+            if spelling and not _is_constant(spelling, node in from_inputs):
                 yield self._lower(spelling, stage)
         _fold_pins(graph)
+        if lowered := [node for node in graph.nodes if node not in original]:
+            _keep_blocking_order(graph, lowered, stage)
         if stage == "post_grad":
             for node, message in split_transfers(graph):
                 yield self.applied(node, message)
@@ -72,6 +79,14 @@ class LowerTransfers(Pass):
             key_caches_on(package_fingerprint())
         _LOWERINGS[spelling.kind](spelling)
         return remark
+
+
+def _is_constant(spelling: Spelling, depends_on_inputs: bool) -> bool:
+    """Inductor makes such a tensor where it is wanted, and copies nothing."""
+    is_upload = spelling.kind == "move" and spelling.result_value.is_cuda
+    return (is_upload and not depends_on_inputs) or getattr(
+        spelling.source_value, "constant", None
+    ) is not None
 
 
 def _transfer(spelling: Spelling, *, awaited: bool = False, pin: bool = False, **conversion: Any) -> fx.Node:
@@ -122,7 +137,7 @@ def _lower_copy_into(spelling: Spelling) -> None:
     elif spelling.source_value.requires_grad or spelling.result_value.requires_grad:
         _lower_through_a_temporary(spelling)
     else:
-        insert_call(ops.transfer_, target, spelling.source, spelling.non_blocking, before=node)
+        insert_call(ops.transfer_, target, spelling.source, spelling.non_blocking, False, before=node)
         replace(node, target)
 
 
@@ -153,6 +168,21 @@ def _fold_pins(graph: fx.Graph) -> None:
         elif len(pin.users) == 1 and (upload := pin.next).target is ops.transfer and upload in pin.users:
             upload.update_arg(3, True)
             replace(pin, source)
+
+
+def _keep_blocking_order(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> None:
+    """Marks the async copies that a later blocking op finishes in eager, before the graph is reordered."""
+    blocking = BlockingOps(graph, is_in_program_order=stage != "post_grad")
+    owners = storage_owners(graph)
+    last_writes = {owners[written]: node for node in graph.nodes for written in written_by(node)}
+    for node in lowered:
+        copy = transfer_at(node) or in_place_transfer_at(node)
+        if not copy or not copy.non_blocking or not blocking.may_follow(node):
+            continue
+        if not value_of(copy.source).is_cuda and last_writes.get(owners[copy.source], node) > node:
+            node.update_arg(2, False)  # the host overwrites the source, and nothing orders that after a wait
+        elif not blocking.one_needs(node):
+            node.update_arg(len(node.args) - 1, True)
 
 
 _LOWERINGS = {

@@ -1,7 +1,7 @@
 """Orders a post-grad graph so that each wait comes as late as its readers allow."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx
 
@@ -9,18 +9,20 @@ from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.cost import DeviceProfile, is_library_call
 from fxpasses.analysis.effects import Effect, effect_of, written_by
 from fxpasses.analysis.nodes import op_name, tensors_of
-from fxpasses.analysis.transfers import START, WAITS, is_host_wait, transfer_at
+from fxpasses.analysis.transfers import START, WAITS, in_place_transfer_at, is_host_wait, transfer_at
 
 
 def is_barrier(node: fx.Node) -> bool:
     return node.op == "output" or effect_of(node) in (Effect.MUTATES, Effect.UNKNOWN)
 
 
-def segments(nodes: Iterable[fx.Node]) -> Iterator[tuple[list[fx.Node], fx.Node]]:
+def segments(
+    nodes: Iterable[fx.Node], ends: Callable[[fx.Node], bool] = is_barrier
+) -> Iterator[tuple[list[fx.Node], fx.Node]]:
     """Each run of nodes that may be reordered, with the barrier that ends it."""
     run: list[fx.Node] = []
     for node in nodes:
-        if is_barrier(node):
+        if ends(node):
             yield run, node
             run = []
         else:
@@ -142,3 +144,25 @@ class _Filler:
                 self._sequencer.place(other)
                 self._uncovered -= self._profile.kernel_time(other)
         self._uncovered -= self._profile.kernel_time(call)
+
+
+def with_overwrites_after_reads(graph: fx.Graph) -> list[fx.Node]:
+    """Inductor copies in place only if the old values have no later reader, yet it moves readers down."""
+    owners = storage_owners(graph)
+    order = []
+    for segment, barrier in segments(graph.nodes, lambda n: is_barrier(n) and not in_place_transfer_at(n)):
+        sequencer, readers = Sequencer(segment), defaultdict(list)
+        for node in segment:
+            for operand in node.all_input_nodes:
+                readers[owners[operand]].append(node)
+        for node in segment:
+            if copy := in_place_transfer_at(node):
+                targets = (operand for operand in node.all_input_nodes if operand is not copy.source)
+                for reader in (
+                    reader for target in targets if tensors_of(target) for reader in readers[owners[target]]
+                ):
+                    if all(effect_of(needed) is Effect.NONE for needed in sequencer.needs(reader)):
+                        sequencer.place(reader)
+            sequencer.place(node)
+        order += [*sequencer.order, barrier]
+    return order

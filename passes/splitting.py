@@ -6,71 +6,78 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from fxpasses.analysis.blocking import BlockingOps, in_place_transfer_at
-from fxpasses.analysis.nodes import argument, op_name, tensor_of, value_of
-from fxpasses.analysis.transfers import WAITS, transfer_at
+from fxpasses.analysis.nodes import argument, op_name, value_of
+from fxpasses.analysis.transfers import WAITS, in_place_transfer_at, transfer_at
 
 from . import ops
 from .editing import insert_call, reorder, replace
-from .ordering import with_late_waits
+from .ordering import with_late_waits, with_overwrites_after_reads
+
+_READ_LATE = "the host waits for this download only where it must"
+_RELIED_ON = (
+    "the host waits here for the async copies so far, which a later blocking op would finish in eager"
+)
 
 
 def split_transfers(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
-    blocking, from_inputs = BlockingOps(graph), _computed_from_inputs(graph)
-    has_late_waits = False
+    # Waits and in-place copies that must land before the graph ends, though the host reads none of them.
+    awaited: dict[fx.Node, torch.device] = {}
+    host_waits = []
+    if any(map(in_place_transfer_at, graph.nodes)):
+        reorder(graph, with_overwrites_after_reads(graph))
     for node in list(graph.nodes):
         if node.target is ops.transfer and (transfer := transfer_at(node)):
-            source, device, non_blocking, pin, awaited = node.args
+            source, device, non_blocking, pin, must_land = node.args
             is_download = transfer.direction == "download"
-            if not is_download and not pin and source not in from_inputs:
-                # Inductor makes a constant on the GPU, and copies nothing.
-                put = insert_call(
-                    torch.ops.prims.device_put.default, source, device, non_blocking, before=node
-                )
-                replace(node, put)
-                continue
-            is_read = is_download and any(user.op != "output" for user in node.users)
-            on_host = bool(non_blocking and (awaited or is_read or blocking.may_cover(node)))
+            is_read = any(user.op != "output" for user in node.users)
+            on_host = bool(non_blocking and is_download and (must_land or is_read))
             start = insert_call(ops.start_transfer, source, device, non_blocking, pin, False, 0, before=node)
             wait = insert_call(ops.wait_transfer, start, source, on_host, before=node)
             replace(node, wait)
-        elif wait := _wait_after_in_place(node, blocking):  # type: ignore[assignment]
-            on_host = True
-        else:
-            continue
-        if on_host:
-            has_late_waits = True
-            yield wait, "the host waits for this copy only where it must"
-    if has_late_waits:
+            if on_host:
+                host_waits.append(wait)
+            elif non_blocking and must_land:
+                awaited[wait] = transfer.device
+        elif (copy := in_place_transfer_at(node)) and copy.non_blocking and (result := _result_of(node)):
+            if node.kwargs["awaited"]:
+                node.update_kwarg("awaited", False)
+                awaited[result] = copy.device
+            if not value_of(result).is_cuda and _readers(result):
+                host_waits.append(_wait_on_host(result, copy.device))
+                awaited.pop(result, None)
+    if host_waits:
         reorder(graph, with_late_waits(graph))
+    yield from ((wait, _READ_LATE) for wait in host_waits)
+
+    # A stream works in order, so one wait for the last copy covers them all.
+    for device, node in {awaited[node]: node for node in graph.nodes if node in awaited}.items():
+        if op_name(node) in WAITS:
+            node.update_arg(2, True)
+        else:
+            _wait_on_host(node, device)
+        yield node, _RELIED_ON
 
 
-def _wait_after_in_place(node: fx.Node, blocking: BlockingOps) -> fx.Node | None:
-    copy = in_place_transfer_at(node)
-    result = next((user for user in node.users if user.target is operator.getitem and user.args[1]), None)
-    if copy is None or result is None or not copy.non_blocking:
-        return None
-    if any(op_name(user) in WAITS for user in result.users):
-        return None
-    readers = [user for user in result.users if not _passes_on(user, result)]
-    if not (readers and not value_of(result).is_cuda) and not blocking.may_cover(node):
-        return None
-    wait = insert_call(ops.wait_on_host, result, copy.device, before=result.next, like=node)
+def _result_of(functionalized: fx.Node) -> fx.Node | None:
+    return next(
+        (user for user in functionalized.users if user.target is operator.getitem and user.args[1]), None
+    )
+
+
+def _wait_on_host(result: fx.Node, device: torch.device) -> fx.Node:
+    readers = _readers(result)
+    wait = insert_call(ops.wait_on_host, result, device, before=result.next, like=result.all_input_nodes[0])
     for reader in readers:
         reader.replace_input_with(result, wait)
     return wait
 
 
-def _passes_on(user: fx.Node, result: fx.Node) -> bool:
-    """Whether a use reads no element, once Inductor has made the copy in place again."""
-    is_write_back = op_name(user) == "aten::copy_" and argument(user, 1, "src") is result
-    return user.op == "output" or is_write_back or in_place_transfer_at(user) is not None
+def _readers(result: fx.Node) -> list[fx.Node]:
+    """The uses that read an element, once Inductor has made the copy in place again."""
 
+    def passes_on(user: fx.Node) -> bool:
+        is_write_back = op_name(user) == "aten::copy_" and argument(user, 1, "src") is result
+        is_overwrite = in_place_transfer_at(user) is not None and user.kwargs["source"] is not result
+        return user.op == "output" or op_name(user) in WAITS or is_write_back or is_overwrite
 
-def _computed_from_inputs(graph: fx.Graph) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    for node in graph.nodes:
-        is_input = node.op == "placeholder" and tensor_of(node) is not None
-        if is_input or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
+    return [user for user in result.users if not passes_on(user)]

@@ -1,9 +1,22 @@
 import pytest
+import torch
 
 import fxpasses
+
+
+@pytest.fixture(autouse=True)
+def strict_and_seeded():
+    torch.manual_seed(0)
+    with fxpasses.config.patch(strict=True, disable=False):
+        yield
 
 
 @pytest.fixture
 def gpu():
     with fxpasses.virtual_gpu(devices=2) as opened:
         yield opened
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -44,7 +44,9 @@ transfer = _define(
     after_autograd=False,
 )
 transfer_ = _define(
-    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking) -> ()", _nothing, after_autograd=False
+    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking, bool awaited) -> ()",
+    _nothing,
+    after_autograd=False,
 )
 # `budget`: the most bytes that this thread may have uploaded ahead of their waits.
 start_transfer = _define(

@@ -127,5 +127,5 @@ def transfer(
     return wait_transfer(start_transfer(source, device, non_blocking, pin, False, 0), source, awaited)
 
 
-def transfer_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
-    target.copy_(source, non_blocking=non_blocking)
+def transfer_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool, awaited: bool) -> None:
+    target.copy_(source, non_blocking=non_blocking and not awaited)

@@ -139,12 +139,12 @@ def _own_allocation(target: Any) -> None:
 
 def _wait(target: Any, source: Any, on_host: bool) -> Any:
     start = V.graph.current_node.args[0]
-    if _is_inductors_own(*start.args[1:5]):
+    return _finish(target, _is_inductors_own(*start.args[1:5]), on_host)
+
+
+def _finish(target: Any, is_plain_copy: bool, on_host: bool) -> Any:
+    if is_plain_copy:
         return _wait_on_host(target, target.get_device()) if on_host else target
-    return _wait_for_flight(target, on_host)
-
-
-def _wait_for_flight(target: Any, on_host: bool) -> Any:
     source = _chain().sources[target.get_name()]
     waited = _call(ops.wait_transfer, target, source, on_host, blocks_the_host=on_host)
     _own_allocation(waited)
@@ -152,29 +152,34 @@ def _wait_for_flight(target: Any, on_host: bool) -> Any:
 
 
 def _wait_on_host(target: Any, device: torch.device) -> Any:
-    return _call(ops.wait_on_host, target, device, blocks_the_host=True)
+    waited = _call(ops.wait_on_host, target, device, blocks_the_host=True)
+    if isinstance(V.graph.try_get_buffer(target.get_name()), ir.DeviceCopy):
+        _own_allocation(waited)
+    return waited
 
 
 def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool) -> Any:
     """For a graph that no post-grad pass has split."""
     if source.get_device().type == device.type:
         return _call(ops.transfer, _packed(source), device, non_blocking, pin, awaited)
-    if device.type != "cpu" and awaited:
-        non_blocking = False
+    node = V.graph.current_node
+    if device.type == "cpu":
+        on_host = awaited or any(user.op != "output" for user in node.users)
+    else:
+        # A stream works in order, so one wait for the last upload covers them all.
+        uploads = node.graph.find_nodes(op="call_function", target=ops.transfer) if awaited else ()
+        on_host = awaited and not any(n > node and n.args[1] == device and n.args[4] for n in uploads)
     target = _start(source, device, non_blocking, pin, False, 0)
-    if _is_inductors_own(device, non_blocking, pin, False):
-        return target
-    is_read = device.type == "cpu" and any(user.op != "output" for user in V.graph.current_node.users)
-    return _wait_for_flight(target, awaited or is_read)
+    return _finish(target, _is_inductors_own(device, non_blocking, pin, False), non_blocking and on_host)
 
 
-def _transfer_into(target: Any, source: Any, non_blocking: bool) -> None:
+def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool) -> None:
     if target.get_device().type == "cpu" and _host_touches_target(V.graph.current_node):
         non_blocking = False
     source = ir.ExternKernel.realize_input(source)
     _keep_from_reuse(source)
     _keep_from_reuse(target)
-    _call(ops.transfer_, target, source, non_blocking)
+    _call(ops.transfer_, target, source, non_blocking, awaited)
 
 
 def _host_touches_target(copy: fx.Node) -> bool:
@@ -186,10 +191,16 @@ def _host_touches_target(copy: fx.Node) -> bool:
         inputs = [n for n in node.all_input_nodes if owners[n] is owner]
         if is_host_wait(node) or (is_view(node) and waited.issuperset(inputs)):
             waited.add(node)
-        elif not waited.issuperset(inputs) and not is_view(node) and node.target is not ops.transfer_:
+        elif not waited.issuperset(inputs) and not is_view(node) and not _is_idle(node, len(inputs)):
             return True
         node = node.next
     return False
+
+
+def _is_idle(node: fx.Node, operands_in_target: int) -> bool:
+    """Another copy on the stream, or the write-back of an input into itself, which Inductor drops."""
+    is_write_back = node.target is torch.ops.aten.copy_.default
+    return node.target is ops.transfer_ or (is_write_back and operands_in_target == len(node.all_input_nodes))
 
 
 def _finish_uploads(sources: list[Any], device: torch.device) -> None:

@@ -54,6 +54,7 @@ def declared(card: Card) -> Iterator[None]:
             gpu = open_gpu() or stack.enter_context(virtual_gpu())
             stack.enter_context(gpu._unobserved())
             stack.enter_context(patched(_without_a_driver(gpu)))
+            stack.enter_context(_constants_kept_on_the_host())
             # With a driver present torch would pick a fused attention call, which has no CPU kernel.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(_forgetting_the_device())
@@ -100,6 +101,15 @@ def _without_a_driver(gpu: VirtualGpu) -> Patches:
         torch.autograd: {"_engine_run_backward": torch_autograd.run_backward},
         FunctionalTensor: {"register_hook": torch_autograd.register_tensor_hook},
     }
+
+
+@contextmanager
+def _constants_kept_on_the_host() -> Iterator[None]:
+    """Tracing really computes one-element constants, such as `torch.tensor(0.5, device="cuda")`."""
+    move = torch.ops.prims.device_put.default
+    kernels = {torch._C.DispatchKey.BackendSelect: lambda constant, *where: constant.clone()}
+    with patched({move: {"py_kernels": move.py_kernels | kernels, "_dispatch_cache": {}}}):
+        yield
 
 
 @contextmanager

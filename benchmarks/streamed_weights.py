@@ -1,0 +1,85 @@
+"""24 bf16 layers whose weights stay in pinned host memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .harness import MIB, Workload, compiled_variants, median_seconds
+
+LAYERS, WIDTH = 24, 4096
+# Where the cost model has copy and compute equal. A GPU run finds the balance by measuring.
+MODELLED_BATCH = 11264
+
+
+def layer(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return F.hardtanh(F.linear(x, weight))
+
+
+def model(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
+    for weight in weights:
+        x = layer(x, weight.to("cuda", non_blocking=True))
+    return x
+
+
+def example(compute_per_copy: float = 1.0) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Of the right sizes and places, with no values."""
+    weights = [torch.empty(WIDTH, WIDTH, dtype=torch.bfloat16, pin_memory=True) for _ in range(LAYERS)]
+    x = torch.empty(int(MODELLED_BATCH * compute_per_copy), WIDTH, dtype=torch.bfloat16, device="cuda")
+    return model, (x, weights)
+
+
+class DoubleBuffered:
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        self.weights, self.stream = weights, torch.cuda.Stream()
+        self.layer = torch.compile(layer, dynamic=False)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        main = torch.cuda.current_stream()
+        buffers = [torch.empty_like(self.weights[0], device="cuda") for _ in range(2)]
+        free = [main.record_event()] * 2
+        for index, weight in enumerate(self.weights):
+            slot = index % 2
+            self.stream.wait_event(free[slot])
+            with torch.cuda.stream(self.stream):
+                buffers[slot].copy_(weight, non_blocking=True)
+            main.wait_stream(self.stream)
+            x = self.layer(x, buffers[slot])
+            free[slot] = main.record_event()
+        return x
+
+
+@functools.cache
+def host_weights() -> list[torch.Tensor]:
+    made = (torch.randn(WIDTH, WIDTH, device="cuda") / WIDTH**0.5 for _ in range(LAYERS))
+    return [weight.bfloat16().cpu().pin_memory() for weight in made]
+
+
+def workload(compute_per_copy: float = 1.0) -> Workload:
+    weights = host_weights()
+    resident = [weight.cuda() for weight in weights]
+
+    def copy_only() -> None:
+        for weight in weights:
+            resident[0].copy_(weight, non_blocking=True)
+
+    def batch(rows: int) -> torch.Tensor:
+        return torch.randn(rows, WIDTH, dtype=torch.bfloat16, device="cuda")
+
+    trial = functools.partial(model, batch(MODELLED_BATCH), resident)
+    balance = median_seconds(copy_only) / median_seconds(trial)
+    x = batch(256 * round(MODELLED_BATCH * balance * compute_per_copy / 256))
+    compute_only = torch.compile(model, dynamic=False)
+
+    def summarise(figures: dict[str, dict[str, float]]) -> dict[str, float]:
+        extra = figures["fxpasses"]["peak_mib"] - figures["compute"]["peak_mib"]
+        return {"layers_resident": extra * MIB / weights[0].nbytes}
+
+    return Workload(
+        f"{LAYERS} layers of {WIDTH}x{WIDTH} bf16, batch {len(x)}",
+        compiled_variants(model, x, weights) | {"by hand": functools.partial(DoubleBuffered(weights), x)},
+        {"copy": copy_only, "compute": lambda: compute_only(x, resident)},
+        summarise=summarise,
+    )

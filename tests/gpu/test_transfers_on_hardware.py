@@ -1,0 +1,87 @@
+import pytest
+import torch
+from transfer_programs import PROGRAMS, arguments, assert_matches_eager
+
+import fxpasses
+from fxpasses.passes.ops import runtime
+
+pytestmark = pytest.mark.gpu
+OVERLAPPED = {"fxpasses.always_overlap": True}
+DELAY_CYCLES = 40_000_000
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def delay(stream):
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(DELAY_CYCLES)
+
+
+def copy_streams():
+    for is_upload in (True, False):
+        stream = runtime._copy_stream(torch.device("cuda", 0), is_upload)
+        yield torch.cuda.Stream(stream_id=stream.stream_id, device_index=0, device_type=stream.device_type)
+
+
+def with_delays(compiled, streams):
+    def run(*args):
+        for stream in streams:
+            delay(stream)
+        return compiled(*args)
+
+    return run
+
+
+@pytest.mark.parametrize("options", [None, OVERLAPPED], ids=["in-order", "overlapped"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_matches_eager_whichever_stream_is_late(name, options):
+    function = PROGRAMS[name]
+    compiled = torch.compile(function, backend="fxpasses", fullgraph=True, options=options)
+    assert_matches_eager(compiled, function, calls=1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for late in (torch.cuda.current_stream(), *copy_streams()):
+            assert_matches_eager(with_delays(compiled, [late]), function)
+
+
+def test_the_delays_expose_a_missing_wait(monkeypatch):
+    function = PROGRAMS["streamed_layers"]
+    compiled = torch.compile(function, backend="fxpasses", options=OVERLAPPED)
+    assert_matches_eager(compiled, function, calls=1)
+    monkeypatch.setattr(runtime._Flight, "land", lambda *args: None)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches_eager(with_delays(compiled, list(copy_streams())), function, calls=3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"dynamic": True}, {"options": {"triton.cudagraphs": True}}, {"options": {"cpp_wrapper": True}}],
+    ids=["dynamic", "cuda-graphs", "cpp-wrapper"],
+)
+def test_with_other_inductor_settings(settings):
+    function = PROGRAMS["streamed_layers"]
+    settings = settings | {"options": OVERLAPPED | settings.get("options", {})}
+    compiled = torch.compile(function, backend="fxpasses", **settings)
+    assert_matches_eager(with_delays(compiled, list(copy_streams())), function, calls=4)
+
+
+@pytest.mark.parametrize("name", ["streamed_layers", "trained_host_weights", "long_literal"])
+def test_an_emitted_program_runs_on_the_real_gpu(name):
+    function = PROGRAMS[name]
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    program = fxpasses.emit(function, *arguments(function), arch=arch, options=OVERLAPPED)
+    assert_matches_eager(program, function)
+    assert all(kernel.cubin.startswith(b"\x7fELF") for kernel in program.kernels)
+
+
+def test_the_virtual_gpu_leaves_the_real_one_alone():
+    function = PROGRAMS["trained_host_weights"]
+    properties = torch.cuda.get_device_properties(0)
+    with fxpasses.virtual_gpu() as gpu:
+        program = fxpasses.emit(function, *arguments(function), arch="sm_80", options=OVERLAPPED)
+        assert_matches_eager(program, function)
+    assert gpu.hazards == []
+    assert torch.cuda.get_device_properties(0).name == properties.name
+    assert_matches_eager(torch.compile(function, backend="fxpasses", options=OVERLAPPED), function)
