@@ -2,7 +2,8 @@
 
 from .hazard import Hazard
 from .prover import statically_known
+from .races import find_hazards
 from .source_lines import SourceLine
 from .strides import Layout, layout_of
 
-__all__ = ["Hazard", "Layout", "SourceLine", "layout_of", "statically_known"]
+__all__ = ["Hazard", "Layout", "SourceLine", "find_hazards", "layout_of", "statically_known"]

@@ -5,7 +5,7 @@ import operator
 from torch import fx
 
 from .effects import written_by
-from .nodes import op_name, tensor_of, tensors_of
+from .nodes import op_name, tensor_of, tensors_of, unwrapped
 from .torch_internals import OpOverload, storage_key
 
 _UNDECLARED_VIEWS = {"aten::_unsafe_view", "inductor::_reinterpret_tensor"}
@@ -15,6 +15,8 @@ def viewed_by(node: fx.Node) -> fx.Node | None:
     """The argument whose memory the node's result shares, as a view or by returning it."""
     first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
     if node.target is operator.getitem and first is not None and tensor_of(first) is None:
+        if unwrapped(first) is not first:
+            return first.args[1 + node.args[1]] if node.args[1] else None  # type: ignore[operator,return-value]
         return viewed_by(first)
     if isinstance(node.target, OpOverload) and "example_value" not in node.meta:
         # Rewrites leave the fake storages of an ATen graph stale, so the schema decides.

@@ -7,16 +7,27 @@ program or its caller may rely on that.
 from torch import fx
 
 from .nodes import ancestors, op_name, tensor_of
+from .spellings import Spelling, spelling_at
 from .transfers import in_place_transfer_at, transfer_at
 
-_READS_DEVICE_VALUES = {"item", "nonzero", "aten::_local_scalar_dense", "aten::nonzero"}
+READS_DEVICE_VALUES = {"item", "nonzero", "aten::_local_scalar_dense", "aten::nonzero"}
 
 
 def blocks_the_host(node: fx.Node) -> bool:
+    if spelling := spelling_at(node):
+        crosses = spelling.source_value.is_cpu != spelling.result_value.is_cpu
+        return crosses and not spelling.non_blocking and not _is_made_on_the_device(spelling)
     if copy := transfer_at(node) or in_place_transfer_at(node):
         return not copy.non_blocking
-    source = tensor_of(node.args[0]) if op_name(node) in _READS_DEVICE_VALUES and node.args else None
+    source = tensor_of(node.args[0]) if op_name(node) in READS_DEVICE_VALUES and node.args else None
     return source is not None and source.is_cuda
+
+
+def _is_made_on_the_device(spelling: Spelling) -> bool:
+    """Inductor turns the upload of a constant or of a factory's result into no copy at all."""
+    if "example_value" in spelling.node.meta or spelling.result_value.is_cpu:
+        return False
+    return not any(n.op == "placeholder" and tensor_of(n) is not None for n in ancestors([spelling.source]))
 
 
 class BlockingOps:

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -11,6 +12,7 @@ from .torch_internals import OpOverload
 
 _KNOWN_NAMESPACES = {"aten", "prims", "inductor", "fxpasses"}
 _COLLECTIVE_NAMESPACES = {"_c10d_functional", "c10d_functional", "_dtensor"}
+_STREAM_SWITCHES = {"fxpasses::sync", "fxpasses::enter_stream", "fxpasses::leave_stream"}
 _IN_PLACE_OPERATORS = {
     f"i{name}"
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -35,6 +37,8 @@ def effect_of(node: fx.Node) -> Effect:
         return Effect.NONE if is_size_arithmetic else Effect.UNKNOWN
     if target.namespace not in _KNOWN_NAMESPACES | _COLLECTIVE_NAMESPACES:
         return Effect.UNKNOWN
+    if op_name(node) in _STREAM_SWITCHES:
+        return Effect.UNKNOWN
     if target._schema.is_mutable:
         return Effect.MUTATES
     is_random = torch.Tag.nondeterministic_seeded in target.tags
@@ -46,9 +50,9 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     """The arguments that a node, of Dynamo's graph or of an ATen one, writes to."""
     name, written = op_name(node), [node.kwargs.get("out")]
     if isinstance(node.target, OpOverload) or "::" in name:
-        target = node.target
-        overloads = [target] if isinstance(target, OpOverload) else target.op_overloads()  # type: ignore[union-attr]
-        for position, formal in enumerate(overloads[0]._schema.arguments):
+        target: Any = node.target
+        overload = target if isinstance(target, OpOverload) else getattr(target, target.overloads()[0])
+        for position, formal in enumerate(overload._schema.arguments):
             if formal.alias_info and formal.alias_info.is_write:
                 is_positional = position < len(node.args) and not formal.kwarg_only
                 written.append(node.args[position] if is_positional else node.kwargs.get(formal.name))

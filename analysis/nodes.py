@@ -17,8 +17,12 @@ def stage_of(graph: fx.Graph) -> Stage:
         "example_value" in node.meta for node in graph.nodes
     ):
         return "pre_grad"
-    has_tangents = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
-    return "joint" if has_tangents and has_pytree_signature(graph) else "post_grad"
+    return "joint" if is_backward(graph) and has_pytree_signature(graph) else "post_grad"
+
+
+def is_backward(graph: fx.Graph) -> bool:
+    """True also for a joint graph."""
+    return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
 
 
 def value_of(node: Any) -> Any:
@@ -49,6 +53,14 @@ def op_name(node: fx.Node) -> str:
     if isinstance(target, OpOverloadPacket):
         return target._qualified_op_name
     return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def unwrapped(node: fx.Node) -> fx.Node:
+    """The call inside a `control_deps`, with which torch keeps a stream call in place; else the node."""
+    if op_name(node) != "control_deps":
+        return node
+    body = getattr(node.graph.owning_module, node.args[1].target)  # type: ignore[union-attr,arg-type]
+    return next(inner for inner in body.graph.nodes if inner.op == "call_function")
 
 
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:

@@ -1,10 +1,12 @@
 """The private parts of torch that the analyses use."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo import graph_bytecode_inputs
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import symbolic_shapes
@@ -20,6 +22,16 @@ __all__ = [
 ]
 
 _UNKNOWN_SIZE = 1024
+# Where Dynamo's table of streams and events has the caller's stream; None in torch 2.11.
+CURRENT_STREAM_INDEX: int | None = getattr(graph_bytecode_inputs, "CURRENT_STREAM_INDEX", None)
+stream_or_event_at = graph_bytecode_inputs.get_external_object_by_index
+
+
+def live_stream_or_event(index: int) -> Any:
+    """None outside a compile, when the table belongs to some other graph."""
+    with suppress(AssertionError):
+        return stream_or_event_at(index) if TracingContext.try_get() else None
+    return None
 
 
 def size_hint(size: int | torch.SymInt) -> int:

@@ -5,7 +5,7 @@ from .checkpoint import VerificationError
 from .lower_transfers import LowerTransfers
 from .overlap_transfers import OverlapTransfers
 from .propagate_strides import PropagateStrides
-from .record_streams import RecordStreams
+from .record_streams import RecordStreams, StreamRaceWarning
 from .remarks import Remark
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "PropagateStrides",
     "RecordStreams",
     "Remark",
+    "StreamRaceWarning",
     "VerificationError",
 ]

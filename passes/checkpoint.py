@@ -1,9 +1,14 @@
 """Verifies a graph after a pass, and puts it back as it was if the pass failed."""
 
+from collections import Counter
+
 from torch import fx
 
-from fxpasses.analysis.nodes import value_of
+from fxpasses.analysis.hazard import Hazard
+from fxpasses.analysis.nodes import tensors_of, value_of
+from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.analysis.torch_internals import shape_env_of
+from fxpasses.analysis.user_streams import uses_streams
 
 
 class VerificationError(RuntimeError):
@@ -13,6 +18,7 @@ class VerificationError(RuntimeError):
 class Checkpoint:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
+        self._hazards = Counter(hazard.kind for hazard in _hazards(graph))
         self._nodes = [(n, n.name, n.op, n.target, n.args, n.kwargs, dict(n.meta)) for n in graph.nodes]
         self._shape_env = next(filter(None, (shape_env_of(value_of(node)) for node in graph.nodes)), None)
         self._guard_count = len(self._shape_env.guards) if self._shape_env else 0
@@ -21,6 +27,9 @@ class Checkpoint:
         self._graph.lint()
         if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
             raise VerificationError(f"the pass added the guard {added[0].expr}")
+        hazards = _hazards(self._graph)
+        if new := Counter(hazard.kind for hazard in hazards) - self._hazards:
+            raise VerificationError(f"the pass added a {next(h for h in hazards if h.kind in new)}")
 
     def restore(self) -> None:
         """An added guard stays: later answers may rest on it, and it costs a recompile at worst."""
@@ -36,3 +45,9 @@ class Checkpoint:
             with graph.inserting_before(graph._root):
                 node = copies[old] = graph.create_node(op, target, args, kwargs, type_expr=old.type)
             node.name, node.meta = name, meta
+
+
+def _hazards(graph: fx.Graph) -> list[Hazard]:
+    """A graph with one device and no stream has none."""
+    devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
+    return StreamAnalysis(graph).hazards() if len(devices) > 1 or uses_streams(graph) else []

@@ -1,6 +1,6 @@
 """Small graph edits that keep the metadata right."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
@@ -25,15 +25,16 @@ _INHERITED = (
 
 
 def insert_call(
-    target: Callable[..., Any], *args: Any, before: fx.Node, like: fx.Node | None = None, **kwargs: Any
+    target: Any, *args: Any, before: fx.Node, like: fx.Node | None = None, **kwargs: Any
 ) -> fx.Node:
     """Adds a call that stands for the same line of the user's code as `like`, or else as `before`."""
     like = like or before
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta})
-    key = "example_value" if any("example_value" in n.meta for n in node.all_input_nodes) else "val"
-    node.meta[key] = fake_result(target, *fx.node.map_arg((args, kwargs), value_of))
+    if target._schema.returns:
+        key = "example_value" if any("example_value" in n.meta for n in node.all_input_nodes) else "val"
+        node.meta[key] = fake_result(target, *fx.node.map_arg((args, kwargs), value_of))
     return node
 
 

@@ -10,6 +10,7 @@ from fxpasses.analysis.blocking import BlockingOps
 from fxpasses.analysis.effects import written_by
 from fxpasses.analysis.nodes import Stage, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.prover import all_of, statically_known
+from fxpasses.analysis.spellings import Spelling, spelling_at
 from fxpasses.analysis.strides import layout_of
 from fxpasses.analysis.transfers import direction_between, in_place_transfer_at, transfer_at
 
@@ -18,7 +19,6 @@ from .base import Pass
 from .editing import insert_call, replace
 from .fingerprint import package_fingerprint
 from .remarks import Remark
-from .spellings import Spelling, spelling_at
 from .splitting import split_transfers
 from .torch_internals import key_caches_on
 

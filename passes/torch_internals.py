@@ -14,9 +14,8 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 from fxpasses.analysis.nodes import Stage
 from fxpasses.analysis.torch_internals import FakeTensor, tree_leaves, without_guards
 
-__all__ = ["CustomGraphPass"]
+__all__ = ["CustomGraphPass", "inductor_config"]
 
-AUTO_FUNCTIONALIZED = "auto_functionalized_v2"
 _SUBSYSTEMS = {"pre_grad": "pre_grad_passes", "joint": "joint_graph_passes", "post_grad": "post_grad_passes"}
 
 

@@ -1,6 +1,6 @@
 """Puts a pipeline into Inductor's custom-pass hooks, after the passes that are there already."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -33,9 +33,13 @@ class _Hook(CustomGraphPass):
             self.pipeline(graph, self.stage)
 
     def uuid(self) -> Any:
-        passes = [*self._earlier_passes(), *([] if self.is_removed else [self.pipeline])]
-        parts = tuple(each.uuid() if isinstance(each, CustomGraphPass) else None for each in passes)
+        parts = tuple(each.uuid() if isinstance(each, CustomGraphPass) else None for each in self)
         return parts if all(parts) else None
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._earlier_passes()
+        if not self.is_removed:
+            yield self.pipeline
 
     def _earlier_passes(self) -> list[Any]:
         return (

@@ -1,12 +1,32 @@
 """The ops that the passes insert. They are not public: graphs get them from the passes only."""
 
-from . import torch_lowering
-from .definitions import finish_uploads, start_transfer, transfer, transfer_, wait_on_host, wait_transfer
+from . import torch_lowering, torch_stream_lowering  # noqa: F401
+from .definitions import (
+    enter_stream,
+    finish_uploads,
+    keep_alive,
+    leave_stream,
+    record_stream,
+    start_transfer,
+    stream_boundary,
+    stream_plan,
+    sync,
+    transfer,
+    transfer_,
+    wait_on_host,
+    wait_transfer,
+)
 
 __all__ = [
+    "enter_stream",
     "finish_uploads",
+    "keep_alive",
+    "leave_stream",
+    "record_stream",
     "start_transfer",
-    "torch_lowering",
+    "stream_boundary",
+    "stream_plan",
+    "sync",
     "transfer",
     "transfer_",
     "wait_on_host",

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxpasses.analysis.torch_internals import without_guards
 
-from . import runtime
+from . import runtime, stream_runtime
 
 _library = torch.library.Library("fxpasses", "DEF")
 
@@ -16,7 +16,9 @@ _library = torch.library.Library("fxpasses", "DEF")
 def _define(schema: str, fake: Callable[..., Any], *, after_autograd: bool = True) -> Any:
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
-    _library.impl(name, getattr(runtime, name), "CompositeExplicitAutograd")
+    _library.impl(
+        name, getattr(runtime, name, None) or getattr(stream_runtime, name), "CompositeExplicitAutograd"
+    )
     torch.library.register_fake(f"fxpasses::{name}", fake, lib=_library)
     if after_autograd:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -59,7 +61,17 @@ wait_transfer = _define("wait_transfer(Tensor(a) target, Tensor source, bool on_
 wait_on_host = _define("wait_on_host(Tensor(a) target, Device device) -> Tensor(a)", _same)
 finish_uploads = _define("finish_uploads(Tensor[] sources, Device device) -> ()", _nothing)
 
-for _op in (wait_transfer, wait_on_host, finish_uploads):
+sync = _define("sync(str method, str target, str? other) -> ()", _nothing)
+enter_stream = _define("enter_stream(str stream) -> ()", _nothing)
+leave_stream = _define("leave_stream() -> ()", _nothing)
+record_stream = _define("record_stream(Tensor tensor, str stream) -> ()", _nothing)
+keep_alive = _define("keep_alive(Tensor tensor) -> ()", _nothing)
+stream_boundary = _define("stream_boundary(Tensor[] tensors) -> ()", _nothing)
+# `repair`: the program has no race, so any found after autograd is the compiler's and gets a wait.
+stream_plan = _define("stream_plan(str digest, bool repair) -> ()", _nothing)
+
+_STREAM_OPS = (sync, enter_stream, leave_stream, record_stream, keep_alive, stream_boundary, stream_plan)
+for _op in (wait_transfer, wait_on_host, finish_uploads, *_STREAM_OPS):
     fx.node.has_side_effect(_op)
 
 

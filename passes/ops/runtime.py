@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-_copy_streams: dict[tuple[int, bool], torch.Stream] = {}
+_own_streams: dict[tuple[int, str], torch.Stream] = {}
 _flights: dict[int, "_Flight"] = {}
 
 
@@ -22,9 +22,9 @@ class _Prefetched(threading.local):
 _prefetched = _Prefetched()
 
 
-def _copy_stream(device: torch.device, is_upload: bool) -> torch.Stream:
-    key = (device.index, is_upload)
-    return _copy_streams.get(key) or _copy_streams.setdefault(key, torch.Stream(device))
+def own_stream(device: torch.device, purpose: str) -> torch.Stream:
+    key = (device.index, purpose)
+    return _own_streams.get(key) or _own_streams.setdefault(key, torch.Stream(device))
 
 
 class _Flight:
@@ -88,7 +88,7 @@ def start_transfer(
     gpu = target.device if is_upload else source.device
     flight = _Flight(target, source, torch.accelerator.current_stream(gpu))
     if copy_stream:
-        flight.move_to(_copy_stream(gpu, is_upload))
+        flight.move_to(own_stream(gpu, "upload" if is_upload else "download"))
     if copy_stream and is_upload:
         sizes = _prefetched.sizes
         if sum(sizes.values()) + target.nbytes > budget:
@@ -116,7 +116,7 @@ def wait_on_host(target: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def finish_uploads(sources: Sequence[torch.Tensor], device: torch.device) -> None:
-    _copy_stream(device, True).synchronize()
+    own_stream(device, "upload").synchronize()
 
 
 def transfer(

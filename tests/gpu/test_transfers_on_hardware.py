@@ -21,8 +21,8 @@ def delay(stream):
 
 
 def copy_streams():
-    for is_upload in (True, False):
-        stream = runtime._copy_stream(torch.device("cuda", 0), is_upload)
+    for purpose in ("upload", "download"):
+        stream = runtime.own_stream(torch.device("cuda", 0), purpose)
         yield torch.cuda.Stream(stream_id=stream.stream_id, device_index=0, device_type=stream.device_type)
 
 

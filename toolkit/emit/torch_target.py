@@ -96,10 +96,13 @@ def _without_a_driver(gpu: VirtualGpu) -> Patches:
 
     return {
         MetaTensorDescriber: {"describe_tensor": describe_where_it_lives},
-        fake_tensor: {"_avoid_device_init": lambda: True, "init_gpu_context": lambda device: None},
-        fake_tensor.FakeTensorMode: {"avoid_device_init": True},
         torch.autograd: {"_engine_run_backward": torch_autograd.run_backward},
-        FunctionalTensor: {"register_hook": torch_autograd.register_tensor_hook},
+        # torch 2.11 calls `record_stream` on its fake tensors, and parsing the stream starts the driver.
+        fake_tensor.FakeTensor: {"record_stream": lambda tensor, stream: None},
+        FunctionalTensor: {
+            "record_stream": lambda tensor, stream: None,
+            "register_hook": torch_autograd.register_tensor_hook,
+        },
     }
 
 

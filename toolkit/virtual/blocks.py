@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .regions import Region
+from fxpasses.analysis.regions import Region
+
 from .timeline import Clock, Lane, Step, has_seen
 
 

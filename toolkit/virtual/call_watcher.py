@@ -13,7 +13,7 @@ from .copies import CopyEngine
 from .machine import Machine, NotModelledError
 from .op_watcher import tensors_in
 from .streams import lane_of
-from .torch_hooks import overrides_dispatch, parse_to_arguments, unobserved, without_function_modes
+from .torch_hooks import is_faking, overrides_dispatch, parse_to_arguments, unobserved, without_function_modes
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _CPU = torch.device("cpu")
@@ -68,7 +68,7 @@ class CallWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self.machine.is_open:
+        if not self.machine.is_open or is_faking(map(type, args[:1])):
             return func(*args, **kwargs)
         if handler := self._handlers.get(func):
             return handler(*args, **kwargs)

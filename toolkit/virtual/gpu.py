@@ -92,7 +92,7 @@ def virtual_gpu(devices: int = 1) -> Iterator[VirtualGpu]:
     gpu = VirtualGpu(devices)
     patches: dict[Any, dict[str, Any]] = {
         VirtualGpu: {"_open": gpu},
-        runtime: {"_copy_streams": {}},  # a real GPU's streams mean nothing here, nor ours there
+        runtime: {"_own_streams": {}},  # a real GPU's streams mean nothing here, nor ours there
         threading.Thread: {"start": gpu._starting_observed(threading.Thread.start)},
     }
     try:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from fxpasses.analysis.hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
+from fxpasses.analysis.regions import Region, region_of
 from fxpasses.analysis.source_lines import SourceLine
 
 from .blocks import Block
-from .regions import Region, region_of
 from .timeline import Clock, Lane, Step, calling_line, has_seen, join
 from .torch_hooks import next_autograd_number, storage_of
 
@@ -182,8 +182,10 @@ class Machine:
         # The pinned allocator fences its own blocks, and a raced block's missing wait is known already.
         if block.owner is None or block.raced:
             return
-        for (lane, _), history in block.histories.items():
-            step = history.latest()
+        uses = sorted(
+            ((h.latest(), lane) for (lane, _), h in block.histories.items()), key=lambda use: use[0].tick
+        )
+        for lane, step in {lane: step for step, lane in uses}.items():
             joined = has_seen(block.owner.clock, lane, step) or has_seen(self.host_clock, lane, step)
             if not joined and lane not in block.recorded_on:
                 self.report("use-after-free", step.line, line, record_fix(lane, block.owner))

@@ -14,6 +14,7 @@ from .torch_hooks import (
     OpOverload,
     TorchDispatchMode,
     inner_kernel,
+    is_faking,
     overrides_dispatch,
     pushed,
     without_function_modes,
@@ -79,10 +80,10 @@ class OpWatcher(TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not self.machine.is_open or is_faking(types):
+            return op(*args, **kwargs)
         if any(map(overrides_dispatch, types)):
             return NotImplemented  # a tensor subclass unwraps itself first
-        if not self.machine.is_open:
-            return op(*args, **kwargs)
         behaviour = _behaviour_of(op)
         if behaviour.inner_kernel is not None:
             with pushed(self) if op.namespace == "aten" else self.observed():

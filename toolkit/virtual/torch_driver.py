@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # it must never be imported while torch.Stream is replaced
+from torch._subclasses import fake_tensor
 
 from . import streams
 from .backward import on_forward_streams
@@ -109,10 +110,17 @@ def _runtime(machine: Machine) -> Patches:
             "_get_device_properties": lambda index: CARDS["sm_90"],
             "default_generators": (torch.default_generator,) * machine.devices,
         },
+        fake_tensor: {"_avoid_device_init": lambda: True, "init_gpu_context": lambda device: None},
+        fake_tensor.FakeTensorMode: {"avoid_device_init": True},
         torch.cuda.graphs: {"_cuda_isCurrentStreamCapturing": lambda: False},
         torch.cuda.CUDAGraph: {"__new__": staticmethod(_refuse("CUDA graphs"))},
         torch.cuda.Stream: {"__new__": staticmethod(lambda cls, *args, **kw: VirtualStream(*args, **kw))},
         torch.cuda.Event: {"__new__": staticmethod(lambda cls, *args, **kw: VirtualEvent(*args, **kw))},
+        # Dynamo's code remakes a function's streams and events, from classes that it noted on import.
+        torch._dynamo.utils: {
+            "build_stream": lambda args, kwargs, kind=None: _GENERIC_STREAM(*args, **kwargs),
+            "build_event": lambda args, kwargs, kind=None: _GENERIC_EVENT(*args, **kwargs),
+        },
         torch: {"Stream": _GENERIC_STREAM, "Event": _GENERIC_EVENT},
     }
 

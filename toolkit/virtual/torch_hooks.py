@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -27,6 +28,11 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
         tensor = _functorch.get_unwrapped(tensor)
     with without_function_modes():
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def is_faking(types: Any) -> bool:
+    """Fake tensors, as in a captured graph, have no memory and name their devices themselves."""
+    return FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def overrides_dispatch(kind: Any) -> bool:

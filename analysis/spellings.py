@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import fx
 
-from fxpasses.analysis.nodes import op_name, tensor_of
-from fxpasses.analysis.torch_internals import FakeTensor
+from .nodes import op_name, tensor_of
+from .torch_internals import FakeTensor
 
 Kind = Literal["move", "pin", "copy_", "copy"]
 

@@ -1,0 +1,148 @@
+"""The order that streams, events and host waits put on a graph's nodes."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import networkx as nx
+import torch
+from torch import fx
+
+from .accesses import Access, accesses_of
+from .blocking import blocks_the_host
+from .nodes import argument, op_name, tensors_of, value_of
+from .transfers import FINISH_UPLOADS, WAIT, WAIT_ON_HOST, is_host_wait, transfer_at
+from .user_streams import Streams, Sync, current, has_streams
+
+HOST = "the host"
+
+
+@dataclass(eq=False)
+class Step:
+    """One thing that a lane does. A lane is a stream, or the host."""
+
+    # None for whatever the lane did before the graph.
+    node: fx.Node | None
+    lane: str
+    time: int
+    # For each lane, the time of its latest step that is over when this one is.
+    clock: dict[str, int] = field(default_factory=dict)
+
+    def follows(self, earlier: "Step") -> bool:
+        return self.clock.get(earlier.lane, -1) >= earlier.time
+
+
+class HappensBefore:
+    """Built one node at a time. `graph` has an edge for each direct ordering between two steps.
+
+    Each step carries a vector clock, so `follows` answers in constant time with no transitive closure.
+    """
+
+    def __init__(self, streams: Streams) -> None:
+        self.graph = nx.DiGraph()
+        self.streams = streams
+        self._lanes: dict[str, list[Step]] = defaultdict(list)
+        self._events: dict[str | fx.Node, Step] = {}
+
+    def latest(self, lane: str) -> Step:
+        if not self._lanes[lane]:
+            self._lanes[lane].append(Step(None, lane, len(self.graph), {lane: len(self.graph)}))
+            self.graph.add_node(self._lanes[lane][0])
+        return self._lanes[lane][-1]
+
+    def first_after(self, earlier: Step, lane: str) -> Step | None:
+        """The first step of `lane` that is known to follow `earlier`."""
+        steps = self._lanes[lane]
+        position = bisect.bisect_left(steps, True, key=lambda step: step.follows(earlier))
+        return steps[position] if position < len(steps) else None
+
+    def lane_at(self, node: fx.Node, device: torch.device) -> str:
+        return self.streams.lane(self.streams.handle_at(node, device))
+
+    def add_step(self, node: fx.Node, lane: str, after: Iterable[Step] = ()) -> Step:
+        # The host issues all work, so whatever it has waited for is over before any later step.
+        before = [self.latest(lane), self.latest(HOST), *after]
+        step = Step(node, lane, len(self.graph))
+        self._lanes[lane].append(step)
+        self.order(before, step)
+        step.clock[lane] = step.time
+        return step
+
+    def order(self, before: Iterable[Step], step: Step) -> None:
+        for earlier in before:
+            self.graph.add_edge(earlier, step)
+            for lane, time in earlier.clock.items():
+                step.clock[lane] = max(time, step.clock.get(lane, -1))
+
+    def begin(self, node: fx.Node) -> tuple[Step | None, list[Access]]:
+        """Adds the node's waits and its work. `finish` then adds what waits for that work."""
+        if sync := self.streams.sync_at(node):
+            self._sync(node, sync)
+        elif op_name(node) in (WAIT, WAIT_ON_HOST, FINISH_UPLOADS):
+            self._wait_for_copy(node)
+        elif accesses := accesses_of(node):
+            return self._work(node, accesses), accesses
+        return None, []
+
+    def finish(self, step: Step) -> None:
+        node = step.node
+        assert node is not None
+        if step.lane != HOST and blocks_the_host(node):
+            self.add_step(node, HOST, [step])
+        for device in {tensor.device for tensor in tensors_of(node) if has_streams(tensor)}:
+            if (lane := self.lane_at(node, device)) != step.lane and node not in self._events:
+                self.add_step(node, lane, [step])
+
+    def _work(self, node: fx.Node, accesses: list[Access]) -> Step:
+        devices = list(dict.fromkeys(access.view.device for access in accesses if has_streams(access.view)))
+        if not devices:
+            return self.add_step(node, HOST)
+        # torch copies between devices on the source's stream, with a barrier each way against the target's.
+        lane, *others = (self.lane_at(node, device) for device in devices)
+        transfer = transfer_at(node)
+        if transfer and transfer.on_copy_stream:
+            lane, others = _copy_lane(transfer.direction, transfer.device), [lane]
+        step = self.add_step(node, lane, map(self.latest, others))
+        if transfer:
+            self._events[node] = step
+        return step
+
+    def _wait_for_copy(self, node: fx.Node) -> None:
+        if op_name(node) == FINISH_UPLOADS:
+            self.add_step(node, HOST, [self.latest(_copy_lane("upload", argument(node, 1, "device")))])
+        elif op_name(node) == WAIT_ON_HOST:
+            self.add_step(node, HOST, [self.latest(self.lane_at(node, argument(node, 1, "device")))])
+        elif copy := self._events.get(start := argument(node, 0, "target")):
+            on_device = next(t for t in map(value_of, (start, start.args[0])) if has_streams(t))
+            self.add_step(node, self.lane_at(start, on_device.device), [copy])
+            if is_host_wait(node):
+                self.add_step(node, HOST, [copy])
+
+    def _sync(self, node: fx.Node, sync: Sync) -> None:
+        method, target, other = sync
+        if method == "synchronize" and target.startswith("device:"):
+            device = torch.device(target.removeprefix("device:"))
+            device = self.streams.device if device.index is None else device
+            self.latest(current(device))
+            lanes = [
+                lane
+                for lane in self._lanes
+                if lane != HOST and self.streams.device_of(lane) in (None, device)
+            ]
+            self.add_step(node, HOST, [self.latest(lane) for lane in lanes])
+        elif method == "synchronize":
+            self.add_step(node, HOST, [self._events.get(target) or self.latest(self.streams.lane(target))])
+        else:
+            assert other is not None
+            lane = self.streams.lane(target)
+            if method == "record_event":
+                self._events[other] = self.latest(lane)
+            elif method == "wait_stream":
+                self.add_step(node, lane, [self.latest(self.streams.lane(other))])
+            elif other in self._events:
+                self.add_step(node, lane, [self._events[other]])
+
+
+def _copy_lane(direction: str, device: torch.device) -> str:
+    return f"own:{device}:{direction}"

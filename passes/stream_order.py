@@ -1,0 +1,237 @@
+"""Carries a stream program's order from before autograd to Inductor, which is then held to it.
+
+Between the two, torch moves work across the program's stream calls, drops some of those calls, and
+writes mutated inputs back after the last of them. So each node is stamped with its epoch, the
+number of stream calls before it, and the post-grad graph is sorted by that again.
+"""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from fxpasses.analysis.accesses import accesses_of, only_allocates
+from fxpasses.analysis.aliases import storage_owners
+from fxpasses.analysis.blocking import blocks_the_host
+from fxpasses.analysis.effects import written_by
+from fxpasses.analysis.nodes import is_backward, op_name, tensor_of, tensors_of
+from fxpasses.analysis.races import StreamAnalysis
+from fxpasses.analysis.transfers import WAITS, is_host_wait
+from fxpasses.analysis.user_streams import STREAM_NOTE, Streams, annotated_stream, current, has_streams
+
+from . import ops
+from .editing import insert_call, reorder
+from .torch_internals import inductor_config
+
+_EPOCH = "fxpasses_epoch"
+
+
+def has_work(graph: fx.Graph) -> bool:
+    """False for the body of a `control_deps`, which Inductor also hands to its custom passes."""
+    streams = Streams(graph)
+    calls = [node for node in graph.nodes if op_name(node)]
+    return len(calls) != 1 or streams.sync_at(calls[0]) is None
+
+
+def will_run_after_autograd(pass_name: str) -> bool:
+    """Never for C++ host code, which looks its stream up only once."""
+    return not inductor_config.cpp_wrapper and _holds(inductor_config.post_grad_custom_post_pass, pass_name)
+
+
+def _holds(hook: object, pass_name: str) -> bool:
+    if isinstance(hook, Iterable):
+        return any(_holds(member, pass_name) for member in hook)
+    return getattr(hook, "name", None) == pass_name
+
+
+def is_stamped_backward(graph: fx.Graph) -> bool:
+    return is_backward(graph) and any(_EPOCH in node.meta.get("custom", ()) for node in graph.nodes)
+
+
+def plan_of(graph: fx.Graph) -> fx.Node | None:
+    return next(iter(graph.find_nodes(op="call_function", target=ops.stream_plan)), None)
+
+
+def note_program_order(graph: fx.Graph, repair: bool) -> None:
+    """From here on torch sees one stream, and our ops in place of its stream calls."""
+    streams, epoch, layout, restated = Streams(graph), 0, [], []
+    # A blocking copy orders the streams too, even if its result is unused and the copy is deleted.
+    for node in list(filter(blocks_the_host, graph.nodes)):
+        for device in {tensor.device for tensor in _touched(node) if has_streams(tensor)}:
+            insert_call(
+                ops.sync, "synchronize", streams.handle_at(node, device), None, before=node.next, like=node
+            )
+    for node in list(graph.nodes):
+        sync, stream = streams.sync_at(node), annotated_stream(node)
+        epoch += sync is not None
+        _annotate(node, {_EPOCH: epoch})
+        _move_to(node, stream)
+        epoch += sync is not None
+        layout.append(stream)
+        if sync and node.target is not ops.sync:
+            insert_call(ops.sync, *sync, before=node)
+            restated.append(node)
+    for node in reversed(restated):
+        if not node.users:
+            graph.erase_node(node)
+    _mark_boundaries(graph)
+    digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+    insert_call(ops.stream_plan, digest, repair, before=_first_call(graph))
+
+
+def _first_call(graph: fx.Graph) -> fx.Node:
+    return next(node for node in graph.nodes if node.op != "placeholder")
+
+
+def _run_of(node: fx.Node) -> tuple[int | None, int | str | None]:
+    return node.meta.get("custom", {}).get(_EPOCH), annotated_stream(node)
+
+
+def _mark_boundaries(graph: fx.Graph) -> None:
+    work = [
+        node for node in graph.nodes if node.op.startswith("call_") and (tensors_of(node) or written_by(node))
+    ]
+    for run, grouped in itertools.groupby(work, _run_of):
+        nodes = list(grouped)
+        leaving = [
+            n
+            for n in nodes
+            if tensor_of(n) is not None and any(u.op == "output" or _run_of(u) != run for u in n.users)
+        ]
+        if tensors := list(
+            dict.fromkeys([*leaving, *(target for node in nodes for target in written_by(node))])
+        ):
+            insert_call(ops.stream_boundary, tensors, before=nodes[-1].next, like=nodes[-1])
+
+
+def _stamp_replacements(graph: fx.Graph) -> None:
+    """The nodes that Inductor's patterns make have no stamp, but each has a reader in its own run."""
+    for node in reversed(graph.nodes):
+        stamped = [user for user in node.users if _run_of(user)[0] is not None and user.op != "output"]
+        if node.op == "call_function" and _run_of(node)[0] is None and stamped:
+            boundaries = [user for user in stamped if user.target is ops.stream_boundary]
+            epoch, stream = _run_of(min(boundaries or stamped, key=lambda user: _run_of(user)[0] or 0))
+            _annotate(node, {_EPOCH: epoch, STREAM_NOTE: stream})
+
+
+def restore_program_order(graph: fx.Graph) -> bool:
+    """True if an input cannot be written back where the program wrote to it."""
+    _stamp_replacements(graph)
+    # The analysis puts back what is still needed.
+    in_backward = (ops.sync, ops.record_stream) if is_backward(graph) else ()
+    for op in (ops.stream_plan, ops.stream_boundary, ops.keep_alive, *in_backward):
+        for node in graph.find_nodes(op="call_function", target=op):
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    if is_backward(graph):
+        _use_own_streams(graph)
+        return False
+    epochs, late = _epochs(graph)
+    for write_back in late:
+        _move_to(write_back, None)
+    reorder(graph, sorted(graph.nodes, key=epochs.__getitem__))
+    return bool(late)
+
+
+def _epochs(graph: fx.Graph) -> tuple[dict[fx.Node, int], list[fx.Node]]:
+    owners = storage_owners(graph)
+    epochs: dict[fx.Node, int] = {}
+    last_use: dict[fx.Node, int] = defaultdict(int)
+    end, late = len(graph.nodes) * 2, []
+    for node in graph.nodes:
+        own = node.meta.get("custom", {}).get(_EPOCH, 0)
+        is_write_back = op_name(node) == "aten::copy_" and owners[node].op == "placeholder"
+        if node.op == "placeholder" or is_write_back:
+            own = -1
+        epochs[node] = max([own, *(epochs[operand] for operand in node.all_input_nodes)])
+        if is_write_back and last_use[owners[node]] > epochs[node]:
+            epochs[node] = end
+            late.append(node)
+        elif is_write_back:
+            _move_to(node, annotated_stream(node.all_input_nodes[-1]))
+        for operand in node.all_input_nodes if node.target is not ops.record_stream else ():
+            last_use[owners[operand]] = max(last_use[owners[operand]], epochs[node])
+    epochs[graph.output_node()] = end
+    for wait in filter(is_host_wait, reversed(graph.nodes)):
+        if wait.users and not any(map(has_streams, tensors_of(wait))):
+            epochs[wait] = min(epochs[user] for user in wait.users)
+    return epochs, late
+
+
+def _use_own_streams(graph: fx.Graph) -> None:
+    """Backward acts as one op on the caller's stream, so any streams will do, and the program's may be gone."""
+    streams, used = Streams(graph), {}
+    for node in graph.nodes:
+        index = annotated_stream(node)
+        tensor = next(filter(has_streams, _touched(node)), None)
+        if index is not None and tensor is not None and streams.is_side_stream(index):
+            used[handle := f"own:{tensor.device}:backward{index}"] = tensor.device
+            _move_to(node, handle)
+        elif index is not None:
+            _move_to(node, None)
+    for handle, device in used.items():
+        insert_call(ops.sync, "wait_stream", handle, current(device), before=_first_call(graph))
+
+
+def join_all(graph: fx.Graph) -> None:
+    """Ends the graph with its streams in step, so that whichever the caller waits for covers all its work."""
+    streams, output = Streams(graph), graph.output_node()
+    sides = {
+        handle: current(tensor.device)
+        for node in graph.nodes
+        for tensor in filter(has_streams, _touched(node))
+        if (handle := streams.handle_at(node, tensor.device)) != current(tensor.device)
+    }
+    pairs = [(callers, side) for side, callers in sides.items()]
+    for waiter, waited in pairs if is_backward(graph) else (*pairs, *sides.items()):
+        insert_call(ops.sync, "wait_stream", waiter, waited, before=output)
+
+
+def hand_results_to_the_caller(graph: fx.Graph, analysis: StreamAnalysis) -> None:
+    """Results include what is saved for backward, which runs on other streams."""
+    output = graph.output_node()
+    for result in output.all_input_nodes:
+        storage = analysis.storage_of(result)
+        for tensor in filter(has_streams, tensors_of(result)):
+            if storage and storage.lane != current(tensor.device):
+                insert_call(ops.record_stream, result, current(tensor.device), before=output)
+
+
+def switch_streams(graph: fx.Graph) -> fx.Node | None:
+    """Replaces the annotations by ops, and gives the first node on a side stream."""
+    streams, entered, first = Streams(graph), None, None
+    for node in list(graph.nodes):
+        device = next((tensor.device for tensor in _touched(node) if has_streams(tensor)), None)
+        handle = streams.handle_at(node, device) if device else None
+        handle = None if device and handle == current(device) else handle
+        needs_the_callers = node.op == "output" or node.target in (ops.sync, ops.record_stream)
+        if (device or needs_the_callers) and handle != entered:
+            if entered:
+                insert_call(ops.leave_stream, before=node)
+            if entered := handle:
+                insert_call(ops.enter_stream, handle, before=node)
+                first = first or node
+    for node in graph.nodes:
+        _move_to(node, None)
+        node.meta["custom"].pop(_EPOCH, None)
+    return first
+
+
+def _touched(node: fx.Node) -> list[torch.Tensor]:
+    """The tensors for which it matters which stream is current at the node."""
+    if only_allocates(node) or op_name(node) in WAITS:
+        return [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
+    return [access.view for access in accesses_of(node)]
+
+
+def _move_to(node: fx.Node, stream: int | str | None) -> None:
+    _annotate(node, {STREAM_NOTE: stream})
+    node.meta["custom"].pop("stream", None)
+
+
+def _annotate(node: fx.Node, values: dict[str, object]) -> None:
+    # Nodes share one dictionary, so it is replaced and not changed.
+    node.meta["custom"] = node.meta.get("custom", {}) | values
