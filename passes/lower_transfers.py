@@ -54,7 +54,7 @@ class LowerTransfers(Pass):
         original, from_inputs = set(graph.nodes), computed_from_inputs(graph)
         for node in list(graph.nodes):
             spelling = spelling_at(node)
-            if spelling and not _is_constant(spelling, node in from_inputs):
+            if spelling and not _is_constant(spelling, spelling.source in from_inputs):
                 yield self._lower(spelling, stage)
         _fold_pins(graph)
         if lowered := [node for node in graph.nodes if node not in original]:
@@ -83,7 +83,7 @@ class LowerTransfers(Pass):
 
 def _is_constant(spelling: Spelling, depends_on_inputs: bool) -> bool:
     """Inductor makes such a tensor where it is wanted, and copies nothing."""
-    is_upload = spelling.kind == "move" and spelling.result_value.is_cuda
+    is_upload = spelling.kind in ("move", "copy") and spelling.result_value.is_cuda
     return (is_upload and not depends_on_inputs) or getattr(
         spelling.source_value, "constant", None
     ) is not None

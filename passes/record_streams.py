@@ -121,6 +121,7 @@ class RecordStreams(Pass):
             else:
                 end = storage.last_holder if storage.last_holder.op == "output" else storage.last_holder.next
                 insert_call(ops.record_stream, tensor, use.lane, before=end, like=use.node)
+                storage.recorded_on.add(use.lane)
                 yield self.applied(use.node, f"recorded {tensor.name} on {user}")
 
     def _restate_records(self, graph: fx.Graph, analysis: StreamAnalysis) -> Iterator[Remark]:

@@ -58,12 +58,7 @@ def plan_of(graph: fx.Graph) -> fx.Node | None:
 def note_program_order(graph: fx.Graph, repair: bool) -> None:
     """From here on torch sees one stream, and our ops in place of its stream calls."""
     streams, epoch, layout, restated = Streams(graph), 0, [], []
-    # A blocking copy orders the streams too, even if its result is unused and the copy is deleted.
-    for node in list(filter(blocks_the_host, graph.nodes)):
-        for device in {tensor.device for tensor in _touched(node) if has_streams(tensor)}:
-            insert_call(
-                ops.sync, "synchronize", streams.handle_at(node, device), None, before=node.next, like=node
-            )
+    _spell_out_host_waits(graph)
     for node in list(graph.nodes):
         sync, stream = streams.sync_at(node), annotated_stream(node)
         epoch += sync is not None
@@ -80,6 +75,16 @@ def note_program_order(graph: fx.Graph, repair: bool) -> None:
     _mark_boundaries(graph)
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
     insert_call(ops.stream_plan, digest, repair, before=_first_call(graph))
+
+
+def _spell_out_host_waits(graph: fx.Graph) -> None:
+    """A blocking copy orders the streams too, yet Inductor may move it, or delete it as unused."""
+    streams = Streams(graph)
+    for node in list(filter(blocks_the_host, graph.nodes)):
+        for device in {tensor.device for tensor in _touched(node) if has_streams(tensor)}:
+            insert_call(
+                ops.sync, "synchronize", streams.handle_at(node, device), None, before=node.next, like=node
+            )
 
 
 def _first_call(graph: fx.Graph) -> fx.Node:
@@ -128,6 +133,7 @@ def restore_program_order(graph: fx.Graph) -> bool:
     graph.eliminate_dead_code()
     if is_backward(graph):
         _use_own_streams(graph)
+        _spell_out_host_waits(graph)
         return False
     epochs, late = _epochs(graph)
     for write_back in late:
@@ -196,7 +202,7 @@ def hand_results_to_the_caller(graph: fx.Graph, analysis: StreamAnalysis) -> Non
     for result in output.all_input_nodes:
         storage = analysis.storage_of(result)
         for tensor in filter(has_streams, tensors_of(result)):
-            if storage and storage.lane != current(tensor.device):
+            if storage and current(tensor.device) not in (storage.lane, *storage.recorded_on):
                 insert_call(ops.record_stream, result, current(tensor.device), before=output)
 
 

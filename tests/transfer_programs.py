@@ -267,3 +267,10 @@ def in_place_download_then_host_read(d, p):
     p.copy_(d @ d, non_blocking=True)
     total = d.sum().cpu()
     return p @ p, total
+
+
+@program
+def old_values_read_by_a_fused_kernel(d1, d2, p):
+    before = d2.cos()
+    d2.copy_(p, non_blocking=True)
+    return before + d1, d2 + 1

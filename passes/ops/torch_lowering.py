@@ -1,8 +1,5 @@
-"""How Inductor lowers the ops, and what keeps them where the passes put them."""
+"""How Inductor lowers the transfer ops."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,60 +16,10 @@ from fxpasses.analysis.strides import Layouts
 from fxpasses.analysis.transfers import is_host_wait
 
 from . import definitions as ops
+from .torch_ordering import call_in_order
 
-
-@dataclass
-class _Chain:
-    """Keeps our ops, and the library calls between them, in the order of the FX graph.
-
-    Left alone, Inductor's scheduler puts each wait next to its start. Kernels that can fuse stay out
-    of the chain, so that the graph has the same kernels as without us.
-    """
-
-    last: str | None = None
-    seen: int = 0
-    # By the name of each start's result: its source as the start took it, packed if it had to be.
-    sources: dict[str, Any] = field(default_factory=dict)
-
-    def catch_up(self, with_kernels: bool) -> list[str]:
-        """Orders the operations lowered since the last link after it, and gives their buffers."""
-        graph, buffers = V.graph, []
-        for operation in graph.operations[self.seen :]:
-            is_call = isinstance(operation, (ir.ExternKernel, ir.TemplateBuffer))
-            device = operation.get_device()
-            if isinstance(operation, ir.MultiOutput) or device is None or device.type == "cpu":
-                continue
-            if is_call and self.last:
-                graph.additional_buffer_deps[operation.get_operation_name()].add(self.last)
-            if is_call or with_kernels:
-                buffers += [buffer.get_name() for buffer in operation.get_outputs()[:1]]
-        self.seen = len(graph.operations)
-        return buffers
-
-
-_chains: WeakKeyDictionary[Any, _Chain] = WeakKeyDictionary()
-
-
-def _chain() -> _Chain:
-    return _chains.setdefault(V.graph, _Chain())
-
-
-@contextmanager
-def _linked(*, blocks_the_host: bool = False) -> Iterator[None]:
-    """Adds the operation that is lowered in the block to the chain."""
-    graph, chain = V.graph, _chain()
-    earlier = chain.catch_up(with_kernels=blocks_the_host)
-    yield
-    created = graph.operations[chain.seen :]
-    link = next(op for op in reversed(created) if not isinstance(op, ir.MultiOutput))
-    graph.additional_buffer_deps[link.get_operation_name()].update(filter(None, (*earlier, chain.last)))
-    chain.last, chain.seen = link.get_name(), len(graph.operations)
-
-
-def _call(op: Any, *args: Any, blocks_the_host: bool = False) -> Any:
-    with _linked(blocks_the_host=blocks_the_host):
-        result = ir.FallbackKernel.create(op, *args)
-    return None if result is None else ir.TensorBox.create(result)
+# For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
+_sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _packed(source: Any) -> Any:
@@ -124,8 +71,8 @@ def _start(
         return target
     source = ir.ExternKernel.realize_input(_packed(source))
     _keep_from_reuse(source)
-    target = _call(ops.start_transfer, source, device, non_blocking, pin, copy_stream, budget)
-    _chain().sources[target.get_name()] = source
+    target = call_in_order(ops.start_transfer, source, device, non_blocking, pin, copy_stream, budget)
+    _sources.setdefault(V.graph, {})[target.get_name()] = source
     _keep_from_reuse(target)
     _own_allocation(target)
     return target
@@ -145,14 +92,14 @@ def _wait(target: Any, source: Any, on_host: bool) -> Any:
 def _finish(target: Any, is_plain_copy: bool, on_host: bool) -> Any:
     if is_plain_copy:
         return _wait_on_host(target, target.get_device()) if on_host else target
-    source = _chain().sources[target.get_name()]
-    waited = _call(ops.wait_transfer, target, source, on_host, blocks_the_host=on_host)
+    source = _sources[V.graph][target.get_name()]
+    waited = call_in_order(ops.wait_transfer, target, source, on_host, blocks_the_host=on_host)
     _own_allocation(waited)
     return waited
 
 
 def _wait_on_host(target: Any, device: torch.device) -> Any:
-    waited = _call(ops.wait_on_host, target, device, blocks_the_host=True)
+    waited = call_in_order(ops.wait_on_host, target, device, blocks_the_host=True)
     if isinstance(V.graph.try_get_buffer(target.get_name()), ir.DeviceCopy):
         _own_allocation(waited)
     return waited
@@ -161,7 +108,7 @@ def _wait_on_host(target: Any, device: torch.device) -> Any:
 def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool) -> Any:
     """For a graph that no post-grad pass has split."""
     if source.get_device().type == device.type:
-        return _call(ops.transfer, _packed(source), device, non_blocking, pin, awaited)
+        return call_in_order(ops.transfer, _packed(source), device, non_blocking, pin, awaited)
     node = V.graph.current_node
     if device.type == "cpu":
         on_host = awaited or any(user.op != "output" for user in node.users)
@@ -179,7 +126,10 @@ def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool) 
     source = ir.ExternKernel.realize_input(source)
     _keep_from_reuse(source)
     _keep_from_reuse(target)
-    _call(ops.transfer_, target, source, non_blocking, awaited)
+    # Inductor would compute what still reads the old values only after it has placed the op.
+    target.realize()
+    V.graph.mark_buffer_mutated(target.get_name())
+    call_in_order(ops.transfer_, target, source, non_blocking, awaited)
 
 
 def _host_touches_target(copy: fx.Node) -> bool:
@@ -204,7 +154,7 @@ def _is_idle(node: fx.Node, operands_in_target: int) -> bool:
 
 
 def _finish_uploads(sources: list[Any], device: torch.device) -> None:
-    _call(ops.finish_uploads, sources, device, blocks_the_host=True)
+    call_in_order(ops.finish_uploads, sources, device, blocks_the_host=True)
 
 
 for _op, _lowering in {
