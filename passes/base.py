@@ -100,7 +100,8 @@ class Pass(CustomGraphPass):
                 error.add_note(f"in the fxpasses pass {self.name}, on a {stage} graph")
                 raise
             failure = f"failed and was rolled back: {type(error).__name__}: {error}"
-            advice = f"Switch it off with FXPASSES_DISABLE={self.name} or fxpasses.config.disable = {{{self.name!r}}}."
+            switch = f"FXPASSES_DISABLE={self.name} or fxpasses.config.disable = {{{self.name!r}}}"
+            advice = f"Switch it off with {switch}."
             warnings.warn(
                 f"The fxpasses pass {self.name} {failure}. {advice}", PassFailedWarning, stacklevel=1
             )

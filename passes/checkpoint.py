@@ -1,5 +1,6 @@
 """Verifies a graph after a pass, and puts it back as it was if the pass failed."""
 
+import operator
 from collections import Counter
 
 from torch import fx
@@ -8,7 +9,7 @@ from fxpasses.analysis.hazard import Hazard
 from fxpasses.analysis.nodes import tensors_of, value_of
 from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.analysis.torch_internals import shape_env_of
-from fxpasses.analysis.user_streams import uses_streams
+from fxpasses.analysis.user_streams import annotated_stream, uses_streams
 
 
 class VerificationError(RuntimeError):
@@ -48,6 +49,15 @@ class Checkpoint:
 
 
 def _hazards(graph: fx.Graph) -> list[Hazard]:
-    """A graph with one device and no stream has none."""
-    devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
-    return StreamAnalysis(graph).hazards() if len(devices) > 1 or uses_streams(graph) else []
+    """Worked out once for each state of the graph, though each pass asks before and after."""
+    state = [(node, node.target, node.args, node.kwargs, annotated_stream(node)) for node in graph.nodes]
+    known = vars(graph).get("_fxpasses_hazards")
+    if not known or len(known[0]) != len(state) or not all(map(_is_same, known[0], state)):
+        devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
+        can_race = len(devices) > 1 or uses_streams(graph)
+        known = vars(graph)["_fxpasses_hazards"] = state, StreamAnalysis(graph).hazards() if can_race else []
+    return known[1]
+
+
+def _is_same(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
+    return all(map(operator.is_, a, b))

@@ -65,9 +65,9 @@ def _movable_uploads(segment: list[fx.Node], budget: int) -> Iterator[Transfer]:
     for node in segment:
         is_held = not held.isdisjoint(node.all_input_nodes)
         transfer = transfer_at(node)
-        if transfer and transfer.direction == "upload" and transfer.wait and not is_held:
-            if transfer.nbytes <= budget:
-                yield transfer
+        is_movable = transfer and transfer.direction == "upload" and transfer.wait and not is_held
+        if transfer and is_movable and transfer.nbytes <= budget:
+            yield transfer
         on_device = any(tensor.is_cuda for tensor in tensors_of(node))
         is_fixed = on_device or op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
         if is_held or (is_fixed and node.op == "call_function"):

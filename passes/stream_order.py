@@ -17,7 +17,7 @@ from fxpasses.analysis.accesses import accesses_of, only_allocates
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.blocking import blocks_the_host
 from fxpasses.analysis.effects import written_by
-from fxpasses.analysis.nodes import is_backward, op_name, tensor_of, tensors_of
+from fxpasses.analysis.nodes import ancestors, is_backward, op_name, tensor_of, tensors_of
 from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.analysis.transfers import WAITS, is_host_wait
 from fxpasses.analysis.user_streams import STREAM_NOTE, Streams, annotated_stream, current, has_streams
@@ -27,6 +27,7 @@ from .editing import insert_call, reorder
 from .torch_internals import inductor_config
 
 _EPOCH = "fxpasses_epoch"
+_MADE_IN_PLACE = ("scatter", "index_put", "auto_functionalized_v2")
 
 
 def has_work(graph: fx.Graph) -> bool:
@@ -139,7 +140,16 @@ def restore_program_order(graph: fx.Graph) -> bool:
     for write_back in late:
         _move_to(write_back, None)
     reorder(graph, sorted(graph.nodes, key=epochs.__getitem__))
+    _shield_mutated_inputs(graph)
     return bool(late)
+
+
+def _shield_mutated_inputs(graph: fx.Graph) -> None:
+    """torch 2.11 writes into a mutated input even what the program wrote into a clone of it."""
+    for write_back in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, written = write_back.args[0], ancestors([write_back])
+        if any(user not in written and op_name(user).endswith(_MADE_IN_PLACE) for user in target.users):
+            insert_call(ops.keep_alive, target, before=write_back)
 
 
 def _epochs(graph: fx.Graph) -> tuple[dict[fx.Node, int], list[fx.Node]]:
@@ -168,7 +178,7 @@ def _epochs(graph: fx.Graph) -> tuple[dict[fx.Node, int], list[fx.Node]]:
 
 
 def _use_own_streams(graph: fx.Graph) -> None:
-    """Backward acts as one op on the caller's stream, so any streams will do, and the program's may be gone."""
+    """Backward is one op on the caller's stream, so any streams will do; the program's may be gone."""
     streams, used = Streams(graph), {}
     for node in graph.nodes:
         index = annotated_stream(node)

@@ -274,3 +274,9 @@ def old_values_read_by_a_fused_kernel(d1, d2, p):
     before = d2.cos()
     d2.copy_(p, non_blocking=True)
     return before + d1, d2 + 1
+
+
+@program
+def download_between_matmuls(p1, p2, d):
+    product = (p1.to("cuda", non_blocking=True) @ d).cpu()
+    return p2.to("cuda", non_blocking=True) @ d, product @ product

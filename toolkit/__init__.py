@@ -1,12 +1,23 @@
 """FX passes that overlap host/device copies under `torch.compile`, and the tools to check them."""
 
 from . import analysis, passes
+from .batches import record_stream
 from .emit import emit
 from .hooks import register
 from .passes.switches import config
 from .pipeline import Pipeline, default_pipeline
 from .virtual import virtual_gpu
 
-__all__ = ["Pipeline", "analysis", "config", "default_pipeline", "emit", "passes", "register", "virtual_gpu"]
+__all__ = [
+    "Pipeline",
+    "analysis",
+    "config",
+    "default_pipeline",
+    "emit",
+    "passes",
+    "record_stream",
+    "register",
+    "virtual_gpu",
+]
 
 config.read_environment()

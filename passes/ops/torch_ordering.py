@@ -31,8 +31,12 @@ class Chain:
         buffers = []
         for operation in graph.operations[self._seen :]:
             device = operation.get_device()
-            is_on_gpu = device is not None and device.type != "cpu" and not isinstance(operation, ir.MultiOutput)
-            is_held = self.is_strict or (is_on_gpu and isinstance(operation, (ir.ExternKernel, ir.TemplateBuffer)))
+            is_on_gpu = (
+                device is not None and device.type != "cpu" and not isinstance(operation, ir.MultiOutput)
+            )
+            is_held = self.is_strict or (
+                is_on_gpu and isinstance(operation, (ir.ExternKernel, ir.TemplateBuffer))
+            )
             if is_held and self._last:
                 graph.additional_buffer_deps[operation.get_operation_name()].add(self._last)
             if is_held or (is_on_gpu and with_kernels):
@@ -48,7 +52,9 @@ class Chain:
                 _settle(value)
         earlier = self.catch_up(graph, with_kernels=blocks_the_host)
         yield
-        link = next(op for op in reversed(graph.operations[self._seen :]) if isinstance(op, ir.FallbackKernel))
+        link = next(
+            op for op in reversed(graph.operations[self._seen :]) if isinstance(op, ir.FallbackKernel)
+        )
         graph.additional_buffer_deps[link.get_operation_name()].update(filter(None, (*earlier, self._last)))
         self._last, self._seen = link.get_name(), len(graph.operations)
 

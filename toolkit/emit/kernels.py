@@ -7,7 +7,7 @@ from fxpasses.virtual.cards import Card
 
 
 class Kernel:
-    """`ptx` and `cubin` are built on first use, for the first of the launch shapes that Inductor would try."""
+    """`ptx` and `cubin` are built on first use, for the first launch shape that Inductor would try."""
 
     def __init__(self, name: str, autotuner: Any, card: Card) -> None:
         self.name = name

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import fx
 
+from fxpasses.analysis.cost import DeviceProfile
 from fxpasses.analysis.nodes import op_name, tensors_of
 from fxpasses.analysis.source_lines import source_line
+from fxpasses.analysis.timeline import Timeline
 from fxpasses.backend import settings_for
 from fxpasses.passes.remarks import Remark, collected_remarks, publish
 from fxpasses.pipeline import Pipeline
@@ -44,6 +46,9 @@ class Program:
     def kernels(self) -> list[Kernel]:
         """Forward's, then backward's."""
         return [kernel for kernels in self._kernels.values() for kernel in kernels]
+
+    def _timeline(self) -> Timeline:
+        return Timeline(self._wrappers[0].graph.nodes, DeviceProfile())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._traced(*args, **kwargs)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo import device_interface
+from torch._dynamo import convert_frame, device_interface
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch._subclasses.meta_utils import MetaTensorDescriber
@@ -21,6 +21,7 @@ from fxpasses.virtual.torch_driver import Patches, patched
 
 from . import torch_autograd
 
+_CONVERT_FRAME = convert_frame.CatchErrorsWrapper.__call__
 # These remember what they learn of the device.
 _CACHING_MODULES = (
     "torch.cuda",
@@ -39,7 +40,7 @@ def has_real_gpu() -> bool:
 def require_cuda_compiler() -> None:
     if torch.version.cuda is None:
         raise RuntimeError(
-            f"emitting CUDA code needs a CUDA build of torch, though no GPU, and {torch.__version__} is not one. "
+            f"emitting CUDA code needs no GPU, but a CUDA build of torch, which {torch.__version__} is not. "
             "On Linux, `pip install --force-reinstall torch` from PyPI installs one, with Triton."
         )
     if importlib.util.find_spec("triton") is None:
@@ -96,6 +97,7 @@ def _without_a_driver(gpu: VirtualGpu) -> Patches:
 
     return {
         MetaTensorDescriber: {"describe_tensor": describe_where_it_lives},
+        convert_frame.CatchErrorsWrapper: {"__call__": _CONVERT_FRAME},
         torch.autograd: {"_engine_run_backward": torch_autograd.run_backward},
         # torch 2.11 calls `record_stream` on its fake tensors, and parsing the stream starts the driver.
         fake_tensor.FakeTensor: {"record_stream": lambda tensor, stream: None},

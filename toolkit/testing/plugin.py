@@ -1,0 +1,28 @@
+"""The `virtual_gpu` fixture, which pytest finds by entry point."""
+
+from collections.abc import Generator, Iterator
+
+import pytest
+
+from fxpasses import virtual
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "virtual_gpu(devices): how many devices the virtual_gpu fixture has")
+
+
+@pytest.fixture
+def virtual_gpu(request: pytest.FixtureRequest) -> Iterator[virtual.VirtualGpu]:
+    """Runs the test's CUDA code on the CPU, and fails the test if it holds a hazard."""
+    marker = request.node.get_closest_marker("virtual_gpu")
+    with virtual.virtual_gpu(*marker.args, **marker.kwargs) if marker else virtual.virtual_gpu() as gpu:
+        yield gpu
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Checked here and not in the fixture's teardown, where it would count as an error beside a pass."""
+    yield
+    gpu = getattr(item, "funcargs", {}).get("virtual_gpu")
+    if isinstance(gpu, virtual.VirtualGpu) and gpu.hazards:
+        pytest.fail("\n".join(map(str, gpu.hazards)), pytrace=False)

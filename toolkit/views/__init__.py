@@ -1,0 +1,1 @@
+"""Shows graphs and schedules to people."""

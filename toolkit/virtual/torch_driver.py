@@ -60,6 +60,12 @@ def _refuse(what: str) -> Callable[..., Any]:
     return refuse
 
 
+def _compile(*args: Any, **kwargs: Any) -> Any:
+    from fxpasses.emit.torch_compiling import compile_by_emitting  # emit is built on this package
+
+    return compile_by_emitting(*args, **kwargs)
+
+
 def _runtime(machine: Machine) -> Patches:
     thread = machine.thread
 
@@ -165,5 +171,11 @@ def _library(machine: Machine, observed: Callable[[], AbstractContextManager[Non
         torch.backends.cudnn.m: {"is_acceptable": lambda tensor: False},  # type: ignore[attr-defined]
         torch.autograd: {"_engine_run_backward": run_backward_on_streams},
         torch._C: {"_group_tensors_by_device_and_dtype": group_by_virtual_device},
+        torch: {"compile": _compile},
+        torch._dynamo.convert_frame.CatchErrorsWrapper: {
+            "__call__": _refuse(
+                "a function that was given to torch.compile before the virtual GPU was opened"
+            )
+        },
         torch.UntypedStorage: {"resize_": resize_and_reallocate},
     }

@@ -1,0 +1,78 @@
+"""What fxpasses itself costs. These need no GPU, and are measured on any machine."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+import fxpasses
+from fxpasses.analysis import find_hazards
+from fxpasses.testing import capture
+
+SIZES = (1_000, 10_000, 50_000)
+
+
+def _seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def virtual_gpu_slowdown() -> dict[str, Any]:
+    def step_time(device: str) -> float:
+        layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+        model = nn.TransformerEncoder(layer, 2).to(device)
+        optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, 64, 128)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            model(batch.to(device)).square().mean().backward()
+            optimizer.step()
+
+        return statistics.median([_seconds(step) for _ in range(15)])
+
+    plain, virtual = [], []
+    for _ in range(3):
+        plain.append(step_time("cpu"))
+        with fxpasses.virtual_gpu():
+            virtual.append(step_time("cuda"))
+    figures = {"CPU eager": {"ms": min(plain) * 1e3}, "virtual GPU": {"ms": min(virtual) * 1e3}}
+    figures["virtual GPU"]["times_slower"] = min(virtual) / min(plain)
+    description = "AdamW step of a 2-layer transformer, width 128, 8 sequences of 64"
+    return {"kind": "measured", "description": description, "figures": figures}
+
+
+def _repeated(block: fx.GraphModule, nodes: int) -> fx.Graph:
+    """The block again and again, each taking the result of the one before and a weight of its own."""
+    graph = fx.Graph()
+    x, weight = sorted(block.graph.find_nodes(op="placeholder"), key=lambda node: node.meta["val"].is_cpu)
+    count = nodes // (len(block.graph.nodes) - 2)
+    value, weights = graph.node_copy(x), [graph.node_copy(weight) for _ in range(count)]
+    for each in weights:
+        (value,) = graph.graph_copy(block.graph, {x: value, weight: each})
+    graph.output((value,))
+    return graph
+
+
+def compile_time() -> dict[str, Any]:
+    def layer(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return nn.functional.gelu(x @ weight.to("cuda", non_blocking=True)).softmax(-1) + x
+
+    with fxpasses.virtual_gpu(), fxpasses.config.patch(strict=True):
+        block = capture(
+            layer, torch.empty(2048, 2048, device="cuda"), torch.empty(2048, 2048), stage="post_grad"
+        )
+    figures = {}
+    for size in SIZES:
+        graph = _repeated(block, size)
+        nodes = len(graph.nodes)
+        pipeline = _seconds(lambda: fxpasses.default_pipeline()(graph, "post_grad"))  # noqa: B023
+        analysis = _seconds(lambda: find_hazards(graph))  # noqa: B023
+        figures[f"{size:,} nodes"] = {
+            "pipeline_ms_a_node": pipeline / nodes * 1e3,
+            "hazard_analysis_s": analysis,
+        }
+    return {"kind": "measured", "description": "layers with host weights, after autograd", "figures": figures}

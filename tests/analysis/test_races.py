@@ -1,0 +1,92 @@
+import networkx as nx
+import pytest
+import stream_cases
+import torch
+
+from fxpasses.analysis import find_hazards
+from fxpasses.analysis.races import StreamAnalysis
+from fxpasses.testing import capture
+
+pytestmark = pytest.mark.inductor
+
+
+def kinds(function, *args, **settings):
+    return [hazard.kind for hazard in find_hazards(capture(function, *args, **settings))]
+
+
+def writes(first, second):
+    def program(x, side):
+        with torch.cuda.stream(side):
+            first(x).mul_(2)
+        second(x).add_(1)
+
+    return program
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (lambda x: x[:2], lambda x: x[2:], []),
+        (lambda x: x[:, :2], lambda x: x[:, 2:], []),
+        (lambda x: x[0], lambda x: x[-1], []),
+        (lambda x: x[:3], lambda x: x[2:], ["race"]),
+        (lambda x: x[:, 1], lambda x: x[1], ["race"]),
+        (lambda x: x.t(), lambda x: x.view(-1), ["race"]),
+    ],
+)
+def test_views_race_only_if_they_share_bytes(gpu, first, second, expected, dynamic):
+    x = torch.ones(6, 8, device="cuda")
+    assert kinds(writes(first, second), x, torch.cuda.Stream(), dynamic=dynamic) == expected
+
+
+def test_one_verdict_covers_the_sizes_that_the_example_does_not_have(gpu):
+    program, args = (
+        writes(lambda x: x[:3], lambda x: x[-3:]),
+        (torch.ones(8, device="cuda"), torch.cuda.Stream()),
+    )
+    assert kinds(program, *args) == []
+    assert kinds(program, *args, dynamic=True) == ["race"]
+
+
+def test_the_first_write_from_another_stream_needs_a_wait(gpu):
+    def fill(x, side, wait):
+        x.sin()
+        fresh = torch.empty_like(x)
+        if wait:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            return fresh.fill_(1)
+
+    args = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    assert (kinds(fill, *args, False), kinds(fill, *args, True)) == (["use-after-free"], [])
+
+
+@pytest.mark.parametrize("stage", ["pre_grad", "post_grad"])
+def test_events_are_understood_before_and_after_autograd(gpu, stage):
+    def read(x, side, event, wait):
+        a = x @ x
+        event.record(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            if wait:
+                event.wait(side)
+            return a, a @ x
+
+    args = torch.ones(4, 4, device="cuda"), torch.cuda.Stream(), torch.cuda.Event()
+    with torch._inductor.config.patch(reorder_for_locality=False):
+        assert kinds(read, *args, False, stage=stage) == ["race"]
+        if (
+            stage == "pre_grad" or torch.__version__ >= "2.14"
+        ):  # 2.11 no longer says which stream is the caller's
+            assert kinds(read, *args, True, stage=stage) == []
+
+
+@pytest.mark.parametrize("name", stream_cases.CASES)
+def test_the_clocks_answer_as_a_search_of_the_graph_does(gpu, name):
+    order = StreamAnalysis(capture(stream_cases.CASES[name], *stream_cases.arguments()).graph).order
+    assert nx.is_directed_acyclic_graph(order.graph)
+    for step in order.graph:
+        assert {earlier for earlier in order.graph if step.follows(earlier)} == {
+            step,
+            *nx.ancestors(order.graph, step),
+        }

@@ -1,0 +1,159 @@
+import pytest
+import torch
+import transfer_programs as programs
+from transfer_programs import arguments
+from wrappers import steps, without_names
+
+import fxpasses
+from fxpasses.passes import LowerTransfers
+from fxpasses.testing import capture, op_names
+
+pytestmark = pytest.mark.inductor
+STOCK = fxpasses.Pipeline([])
+
+
+def emitted(function, **settings):
+    return fxpasses.emit(function, *arguments(function), **settings)
+
+
+def copies_of(gpu, program, args):
+    start = len(gpu.copies)
+    result = program(*args)
+    return result, [(copy.direction, copy.blocking) for copy in gpu.copies[start:]]
+
+
+@pytest.mark.parametrize("stage", ["pre_grad", "joint", "post_grad"])
+def test_every_spelling_becomes_a_transfer_with_its_flag(gpu, stage):
+    function = programs.every_upload_spelling
+    module = capture(function, *arguments(function), stage=stage)
+    LowerTransfers()(module, stage)
+    copies = [
+        node
+        for node in module.graph.nodes
+        if str(node.target).endswith(("s.transfer.default", "start_transfer.default"))
+    ]
+    assert sorted(node.args[2] for node in copies) == [False] * 4 + [True] * 4
+    assert not {"to", "cuda", "type_as", "as_tensor", "prims::device_put"} & set(op_names(module))
+
+
+@pytest.mark.parametrize("stage", ["pre_grad", "post_grad"])
+@pytest.mark.parametrize(
+    "name", ["every_upload_spelling", "in_place_download_then_host_read", "pin_then_upload"]
+)
+def test_a_second_run_changes_nothing(gpu, name, stage):
+    function = programs.PROGRAMS[name]
+    module = capture(function, *arguments(function), stage=stage)
+    LowerTransfers()(module)
+    once = module.code
+    LowerTransfers()(module)
+    assert module.code == once
+
+
+def test_a_move_that_returns_its_input_is_left_alone(gpu):
+    module = capture(programs.same_device_move, *arguments(programs.same_device_move))
+    before = module.code
+    assert LowerTransfers()(module) == []
+    assert module.code == before
+
+
+def test_a_copy_between_gpus_is_declined_at_its_line(gpu):
+    module = capture(lambda d: d.to("cuda:1"), torch.ones(2, device="cuda"))
+    (remark,) = LowerTransfers()(module)
+    assert not remark.applied and "cuda:0 to cuda:1" in remark.message
+    assert 'd.to("cuda:1")' in remark.line.code
+
+
+def test_t1_pin_then_upload_is_one_async_upload(gpu):
+    function = programs.pin_then_upload
+    _, copies = copies_of(gpu, emitted(function), arguments(function))
+    assert copies == [("upload", False)]
+
+
+def test_pin_memory_gives_pinned_memory(gpu):
+    function = programs.pin_and_return
+    assert emitted(function)(*arguments(function)).is_pinned()
+
+
+def test_t2_an_in_place_upload_is_one_async_copy_and_no_kernel(gpu):
+    function = programs.upload_in_place
+    program = emitted(function)
+    assert steps(program.wrapper) == ["transfer_"]
+    assert copies_of(gpu, program, arguments(function))[1] == [("upload", False)]
+    assert steps(emitted(programs.upload_in_place_between_reads).wrapper) == ["mm", "transfer_", "mm"]
+
+
+@pytest.mark.parametrize(
+    "function", [programs.download_into_fresh_pinned, programs.download_into_slices_of_fresh_pinned]
+)
+def test_t3_a_download_into_fresh_pinned_memory_stays_async_and_pinned(gpu, function):
+    result, copies = copies_of(gpu, emitted(function), arguments(function))
+    assert result.is_pinned()
+    assert set(copies) == {("download", False)}
+
+
+def test_an_in_place_download_stays_async(gpu):
+    function = programs.download_in_place
+    assert copies_of(gpu, emitted(function), arguments(function))[1] == [("download", False)]
+
+
+def test_t4_the_host_waits_once_just_before_its_first_read(gpu):
+    def read_late(d, h):
+        early = d.to("cpu", non_blocking=True)
+        more = (d @ d).relu()
+        return more, early @ h
+
+    program, (d, h) = emitted(read_late), arguments(read_late)
+    assert steps(program.wrapper) == ["start_transfer", "mm", "kernel", "wait_transfer", "mm"]
+    waits = len(gpu.host_waits)
+    _, product = program(d, h)
+    assert len(gpu.host_waits) == waits + 1
+    torch.testing.assert_close(product, d.cpu() @ h)
+    assert gpu.hazards == []
+
+
+def test_t5_the_gradient_download_is_async_and_complete_when_backward_returns(gpu):
+    def loss(p_g, d):
+        return (p_g.to("cuda", non_blocking=True) @ d).sum()
+
+    weight, d = arguments(loss)
+    value = emitted(loss)(weight, d)
+    _, copies = copies_of(gpu, value.backward, ())
+    assert copies == [("download", False)]
+    assert weight.grad.sum().isfinite()
+    assert gpu.hazards == []
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_t7_a_transposed_upload_is_one_copy_and_no_kernel(gpu, dynamic):
+    function = programs.upload_transposed
+    program = emitted(function, dynamic=dynamic)
+    assert steps(program.wrapper) == ["async_copy"]
+    assert program(*arguments(function)).stride() == (1, 8)
+
+
+@pytest.mark.parametrize(
+    "name", ["download_transposed", "upload_channels_last", "copies_with_casts", "upload_mutated"]
+)
+def test_outputs_keep_stocks_strides(gpu, name):
+    function = programs.PROGRAMS[name]
+    ours, eager = (programs.outcome(run, arguments(function)) for run in (emitted(function), function))
+    assert [tensor.stride() for tensor in ours] == [tensor.stride() for tensor in eager]
+
+
+def test_the_caller_may_rely_on_a_later_blocking_copy(gpu):
+    function = programs.async_copies_then_an_unrelated_blocking_one
+    program, args = emitted(function), arguments(function)
+    program(*args)
+    for source in args[:2]:
+        source.zero_()
+    assert gpu.hazards == []
+    assert steps(program.wrapper).count("wait_on_host") == 1
+
+
+def test_an_earlier_blocking_copy_adds_no_wait(gpu):
+    def ids_first(h, p1, p2):
+        return h.cuda() @ p1.to("cuda", non_blocking=True) @ p2.to("cuda", non_blocking=True)
+
+    assert without_names(emitted(ids_first).wrapper) == without_names(
+        emitted(ids_first, pipeline=STOCK).wrapper
+    )

@@ -1,0 +1,211 @@
+import pytest
+import torch
+import transfer_programs as programs
+from transfer_programs import arguments, assert_matches_eager
+from wrappers import launches, steps, without_line, without_names
+
+import fxpasses
+from fxpasses.analysis import find_hazards
+from fxpasses.passes import LowerTransfers, OverlapTransfers
+from fxpasses.passes.ops import runtime
+from fxpasses.testing import capture, op_names
+
+pytestmark = pytest.mark.inductor
+STOCK = fxpasses.Pipeline([])
+OVERLAPPED = {"fxpasses.always_overlap": True}
+WIDTH = 2048
+WEIGHT_BYTES = WIDTH * WIDTH * 4
+
+
+def layers(x, weights):
+    for weight in weights:
+        x = (x @ weight.to("cuda", non_blocking=True)).relu()
+    return x
+
+
+def large(count=4, rows=WIDTH):
+    return torch.empty(rows, WIDTH, device="cuda"), [
+        torch.empty(WIDTH, WIDTH, pin_memory=True) for _ in range(count)
+    ]
+
+
+def lowered(function, *args, **settings):
+    module = capture(function, *args, stage="post_grad", **settings)
+    LowerTransfers()(module)
+    return module
+
+
+def most_in_flight(names):
+    return max(sum(("start" in n) - ("wait_transfer" in n) for n in names[:end]) for end in range(len(names)))
+
+
+def test_each_upload_starts_before_the_matmul_before_it_in_inductors_output(gpu):
+    program, stock = (fxpasses.emit(layers, *large(), pipeline=p) for p in (None, STOCK))
+    order = [step.partition("_")[0] for step in steps(program.wrapper) if step != "kernel"]
+    assert order == ["start", "wait", *["start", "mm", "wait"] * 3, "mm"]
+    assert launches(program.wrapper) == launches(stock.wrapper)
+
+
+def test_uploads_run_on_another_stream_than_the_callers(gpu):
+    function = programs.streamed_layers
+    program, args = fxpasses.emit(function, *arguments(function), options=OVERLAPPED), arguments(function)
+    caller = torch.cuda.Stream()
+    caller.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(caller):
+        start = len(gpu.copies)
+        result = program(*args)
+        streams = {copy.stream.stream_id for copy in gpu.copies[start:]}
+        result.cpu()
+    assert len(streams) == 1 and streams.isdisjoint({0, caller.stream_id})
+    assert gpu.hazards == []
+
+
+@pytest.mark.parametrize("weights_ahead", [0, 1, 2])
+def test_prefetched_bytes_stay_within_the_budget(gpu, weights_ahead):
+    def one_long_call_then_short_ones(x, big, weights):
+        return layers((big @ big)[:8, :WIDTH] + x, weights)
+
+    x, weights = large(6, rows=8)
+    module = lowered(one_long_call_then_short_ones, x, torch.empty(8192, 8192, device="cuda"), weights)
+    OverlapTransfers(max_prefetch_bytes=weights_ahead * WEIGHT_BYTES, always_overlap=True)(module)
+    assert most_in_flight(op_names(module)) == max(weights_ahead, 1)
+
+
+def test_a_dynamic_size_that_outgrows_the_budget_takes_its_memory_at_the_wait(gpu):
+    function = programs.streamed_layers
+    options = OVERLAPPED | {"fxpasses.max_prefetch_bytes": 8 * 8 * 4}
+    program = fxpasses.emit(function, *arguments(function), dynamic=True, options=options)
+    assert_matches_eager(program, function, size=16)
+    source = torch.ones(16, 16).pin_memory()
+    target = runtime.start_transfer(source, torch.device("cuda", 0), True, False, True, 8 * 8 * 4)
+    assert target.untyped_storage().nbytes() == 0
+    assert runtime.wait_transfer(target, source, False).sum().item() == 256
+    assert gpu.hazards == []
+
+
+def test_overlap_that_would_not_pay_is_declined_and_gives_stocks_code(gpu):
+    function = programs.streamed_layers
+    program, stock = (fxpasses.emit(function, *arguments(function), pipeline=p) for p in (None, STOCK))
+    assert without_names(program.wrapper) == without_names(stock.wrapper)
+    declined = [remark for remark in program.remarks if remark.pass_name == "overlap-transfers"]
+    assert len(declined) == 3
+    assert all(
+        "would not pay" in r.message and "weight.to(" in r.line.code and not r.applied for r in declined
+    )
+
+
+def test_a_second_run_changes_nothing(gpu):
+    module = lowered(layers, *large())
+    before = module.code
+    OverlapTransfers()(module)
+    once = module.code
+    assert OverlapTransfers()(module) == []
+    assert before != once == module.code
+
+
+def test_no_guard_is_added_to_symbolic_sizes(gpu):
+    module = lowered(layers, *large(), dynamic=True)
+    shape_env = module.graph.output_node().all_input_nodes[0].meta["val"].fake_mode.shape_env
+    guards = list(shape_env.guards)
+    assert any(remark.applied for remark in OverlapTransfers()(module))
+    assert shape_env.guards == guards
+
+
+@torch.library.custom_op("fxpasses_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+opaque.register_fake(torch.empty_like)
+
+
+def test_no_upload_crosses_an_op_with_unknown_effects(gpu):
+    module = lowered(lambda x, weights: layers(opaque(layers(x, weights[:1])), weights[1:]), *large(2))
+    OverlapTransfers(always_overlap=True)(module)
+    names = op_names(module)
+    assert names[: names.index("fxpasses_tests::opaque")].count("fxpasses::start_transfer") == 1
+
+
+def test_random_ops_keep_their_order(gpu):
+    def noisy(x, weights):
+        first = torch.bernoulli(layers(x, weights[:1]).sigmoid())
+        return first @ torch.poisson(torch.ones(WIDTH, WIDTH)).cuda() @ torch.normal(weights[1], 1).cuda()
+
+    with torch._inductor.config.patch(fallback_random=True):
+        module = lowered(noisy, *large(2))
+
+    def random_ops():
+        return [
+            n
+            for n in module.graph.nodes
+            if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
+        ]
+
+    before = random_ops()
+    OverlapTransfers(always_overlap=True)(module)
+    assert len(before) == 3 and random_ops() == before
+
+
+def test_after_a_blocking_upload_the_caller_may_overwrite_the_source(gpu):
+    def blocking(d, p1, p2):
+        return d @ p1.cuda() @ p2.cuda()
+
+    d, *sources = arguments(blocking)
+    fxpasses.emit(blocking, d, *sources, options=OVERLAPPED)(d, *sources)
+    for source in sources:
+        source.zero_()
+    assert not any(copy.blocking for copy in gpu.copies[-2:])
+    assert gpu.hazards == []
+
+
+def test_a_pinned_input_may_still_be_the_target_of_the_callers_download(gpu):
+    function = programs.streamed_layers
+    d, *weights = arguments(function)
+    program = fxpasses.emit(function, d, *weights, options=OVERLAPPED)
+    weights[1].copy_(d, non_blocking=True)
+    program(d, *weights)
+    assert gpu.hazards == []
+
+
+def test_an_exception_between_a_start_and_its_wait_leaks_nothing(gpu):
+    source = torch.ones(4).pin_memory()
+    with pytest.raises(ZeroDivisionError):
+        _ = runtime.start_transfer(source, torch.device("cuda", 0), True, False, True, 2**20), 1 / 0
+    assert not runtime._flights and not runtime._prefetched.sizes
+    assert gpu.hazards == []
+
+
+@pytest.mark.parametrize("name", ["streamed_layers", "download_between_matmuls"])
+def test_each_wait_in_the_wrapper_is_missed_when_deleted(name):
+    function = programs.PROGRAMS[name]
+    with fxpasses.virtual_gpu():
+        program = fxpasses.emit(function, *arguments(function), options=OVERLAPPED)
+    waits = [
+        number
+        for number, line in enumerate(program.wrapper.splitlines())
+        if "= torch.ops.fxpasses.wait" in line
+    ]
+    assert len(waits) == 3
+    for number in waits:
+        with fxpasses.virtual_gpu() as gpu:
+            without_line(program, number)(*arguments(function))
+        assert gpu.hazards
+
+
+def test_each_wait_in_the_graph_is_missed_when_deleted(gpu):
+    for position in range(4):
+        module = lowered(layers, *large())
+        OverlapTransfers()(module)
+        assert find_hazards(module) == []
+        wait = module.graph.find_nodes(op="call_function", target=torch.ops.fxpasses.wait_transfer.default)[
+            position
+        ]
+        wait.replace_all_uses_with(wait.args[0])
+        module.graph.erase_node(wait)
+        assert "race" in {hazard.kind for hazard in find_hazards(module)}
+
+
+@pytest.mark.parametrize("budget", [-1, "1 GiB", None, True, float("nan")])
+def test_a_bad_budget_is_refused(budget):
+    with pytest.raises(ValueError, match="max_prefetch_bytes"):
+        OverlapTransfers(max_prefetch_bytes=budget)

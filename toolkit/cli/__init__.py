@@ -1,0 +1,5 @@
+"""The `fxpasses` command."""
+
+from .arguments import main
+
+__all__ = ["main"]

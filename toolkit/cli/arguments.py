@@ -1,0 +1,51 @@
+"""Reads the command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fxpasses.virtual.cards import CARDS
+
+from .checking import check_script
+from .demo import demo_model
+from .emitting import emit_and_report, load_factory
+from .errors import CommandError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 for success, 1 for a hazard or a wrong result, 2 for bad input or a script that fails."""
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "check":
+            # `--json` is ours on either side of the script's name, up to a `--`.
+            split = args.script.index("--") if "--" in args.script else len(args.script)
+            ours, rest = args.script[:split], args.script[split + 1 :]
+            command = [word for word in ours if word != "--json"] + rest
+            return check_script(command, args.devices, args.json or "--json" in ours)
+        factory = demo_model if args.command == "demo" else load_factory(args.factory)
+        return emit_and_report(factory, args.out, args.arch, args.dynamic, args.backward, not args.no_check)
+    except CommandError as error:
+        print(f"fxpasses {args.command}: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fxpasses", description="None of these commands needs a GPU.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="take a built-in model with host weights to CUDA code")
+    emit = commands.add_parser("emit", help="do the same for your model")
+    emit.add_argument(
+        "factory", metavar="module:factory", help="a function that returns (model, example inputs)"
+    )
+    for command in (demo, emit):
+        command.add_argument("--out", type=Path, default=Path("fxpasses-out"), help="default: %(default)s")
+        command.add_argument("--arch", default="sm_90", help=f"{', '.join(CARDS)}; default: %(default)s")
+        command.add_argument("--dynamic", action="store_const", const=True, help="compile for symbolic sizes")
+        command.add_argument("--backward", action="store_true", help="emit with gradients on")
+        command.add_argument("--no-check", action="store_true", help="do not run the program against eager")
+    check = commands.add_parser("check", help="run a script under the virtual GPU and list its hazards")
+    check.add_argument("--json", action="store_true", help="print a JSON report; the script prints to stderr")
+    check.add_argument("--devices", type=int, default=1, help="default: %(default)s")
+    check.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args]")
+    return parser

@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """Bad input, reported in one line with no traceback."""
