@@ -66,8 +66,7 @@ def _written_views(node: fx.Node, target: fx.Node) -> list[torch.Tensor]:
         index = node.args[1]
         parts = index if isinstance(index, tuple) else (index,)
         bounds = [b for p in parts for b in ((p.start, p.stop, p.step) if isinstance(p, slice) else (p,))]
-        is_static = all(isinstance(size, int) for size in views[0].shape)
-        if is_static and all(type(bound) in (int, type(None), type(...)) for bound in bounds):
-            with without_guards(views):
+        if all(type(bound) in (int, type(None), type(...)) for bound in bounds):
+            with without_guards(views):  # tracing this very statement has added those that it needs
                 return [views[0].detach()[index]]  # type: ignore[index]
     return views

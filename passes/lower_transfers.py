@@ -51,10 +51,11 @@ class LowerTransfers(Pass):
     """
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
-        original, from_inputs = set(graph.nodes), computed_from_inputs(graph)
+        original = set(graph.nodes)
+        constants = original - computed_from_inputs(graph)
         for node in list(graph.nodes):
             spelling = spelling_at(node)
-            if spelling and not _is_constant(spelling, spelling.source in from_inputs):
+            if spelling and not _is_constant(spelling, spelling.source not in constants):
                 yield self._lower(spelling, stage)
         _fold_pins(graph)
         if lowered := [node for node in graph.nodes if node not in original]:

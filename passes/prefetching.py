@@ -1,5 +1,6 @@
 """Moves the starts of uploads up, as far as pays and as the memory budget allows."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
@@ -18,14 +19,15 @@ def with_early_starts(nodes: list[fx.Node], profile: DeviceProfile, budget: int)
 
 
 def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> list[fx.Node]:
-    """Before each library call, starts what the next one needs.
+    """Before each library call that reads an upload, starts what the next such call needs.
 
     An upload starts earlier still only if it would otherwise be late and the link would sit idle.
     So weights of even size stay one call ahead, whichever of copy and compute is the slower.
     """
     sequencer = Sequencer(segment)
     uploads = deque(_movable_uploads(segment, budget))
-    calls_before, latest_start = _deadlines(segment, uploads, profile)
+    consumers = _consumers(segment)
+    calls_before, latest_start = _deadlines(segment, consumers, uploads, profile)
     in_flight: dict[fx.Node | None, tuple[int, float]] = {}
     calls, prefetched = 0, 0
     work = compute_free = link_free = 0.0  # `work` leaves out the stalls, as the deadlines do
@@ -45,7 +47,7 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
             nbytes, arrival = in_flight.pop(node)
             prefetched, compute_free = prefetched - nbytes, max(compute_free, arrival)
         elif is_library_call(node):
-            calls += 1
+            calls += node in consumers
             while uploads and prefetched + uploads[0].nbytes <= budget:
                 start = uploads[0].node
                 is_pressing = (
@@ -74,15 +76,21 @@ def _movable_uploads(segment: list[fx.Node], budget: int) -> Iterator[Transfer]:
             held.add(node)
 
 
+def _consumers(segment: list[fx.Node]) -> set[fx.Node]:
+    """The first library call after each wait."""
+    marks = [node for node in segment if op_name(node) in WAITS or is_library_call(node)]
+    return {call for before, call in itertools.pairwise(marks) if op_name(before) in WAITS and is_library_call(call)}
+
+
 def _deadlines(
-    segment: list[fx.Node], uploads: deque[Transfer], profile: DeviceProfile
+    segment: list[fx.Node], consumers: set[fx.Node], uploads: deque[Transfer], profile: DeviceProfile
 ) -> tuple[dict[fx.Node, int], dict[fx.Node, float]]:
-    """For each upload: the library calls before its first use, and when it must start to cause no stall."""
+    """For each upload: the consumers before its first use, and when it must start to cause no stall."""
     calls_before, needed_at = {}, {}
     calls, work = 0, 0.0
     for node in segment:
         calls_before[node], needed_at[node] = calls, work
-        calls, work = calls + is_library_call(node), work + profile.kernel_time(node)
+        calls, work = calls + (node in consumers), work + profile.kernel_time(node)
     latest_start, following = {}, float("inf")
     for upload in reversed(uploads):
         following = min(following, needed_at[upload.node]) - profile.copy_time(upload.nbytes)

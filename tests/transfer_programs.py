@@ -57,7 +57,7 @@ def every_upload_spelling(h, p, d):
         p.to(device=torch.device("cuda", 0), non_blocking=True),
         h.to(d),
         p.to(d, True),
-        p.cuda(0, True),
+        p.cuda(0, non_blocking=True),
         h.type_as(d),
         torch.as_tensor(h, device="cuda"),
     ]

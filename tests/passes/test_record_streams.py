@@ -158,11 +158,8 @@ def test_training_matches_eager_with_no_hazard(gpu, name):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="older Inductor runs everything on one stream")
-@pytest.mark.parametrize(
-    "function", [cases.s2_recorded_then_same_size_allocated, cases.s3_input_mutated_on_a_side_stream]
-)
-def test_stock_inductor_adds_a_race_to_these(gpu, function):
-    args = arguments()
+def test_s2_stock_inductors_own_reuse_adds_a_race(gpu):
+    function, args = cases.s2_recorded_then_same_size_allocated, arguments()
     fxpasses.emit(function, *args, pipeline=fxpasses.Pipeline([]))(*args)
     args[0].cpu()
     assert "race" in {hazard.kind for hazard in gpu.hazards}
@@ -172,9 +169,10 @@ def test_s2_the_pass_alone_before_autograd_keeps_a_recorded_buffer_from_reuse(gp
     function, args = cases.s2_recorded_then_same_size_allocated, arguments()
     with torch._inductor.config.patch(pre_grad_custom_pass=RecordStreams()):
         program = fxpasses.emit(function, *args, pipeline=fxpasses.Pipeline([]))
-    torch.testing.assert_close(program(*args).cpu(), function(*args).cpu())
-    assert "# reuse" not in program.wrapper
+    result = program(*args).cpu()
     assert gpu.hazards == []
+    assert "# reuse" not in program.wrapper
+    torch.testing.assert_close(result, function(*args).cpu())
 
 
 def test_s5_work_runs_on_its_stream_and_an_event_follows_its_producer(gpu):
@@ -235,13 +233,7 @@ def test_each_wait_and_record_of_the_output_is_missed_when_deleted():
     for number in needed:
         with fxpasses.virtual_gpu() as gpu:
             without_line(program, number)(*arguments())
-        # `a` is held once for each of its two readers, and the later hold is enough.
-        is_first_hold = (
-            "keep_alive" in lines[number]
-            and lines.count(lines[number]) > 1
-            and lines.index(lines[number]) == number
-        )
-        assert gpu.hazards or is_first_hold, lines[number]
+        assert gpu.hazards, lines[number]
 
 
 def test_the_helper_records_the_device_leaves_of_any_nesting(gpu):

@@ -1,5 +1,6 @@
 """Runs a compiled-mode Triton function in Triton's interpreter, with no environment variable set."""
 
+import dataclasses
 import functools
 import itertools
 import threading
@@ -126,6 +127,8 @@ def _refuse_assembly(*args: Any, **kwargs: Any) -> None:
 
 
 _REPAIRS: Patches = {
+    # As Inductor compiles its kernels: with their assertions, and with integers that wrap.
+    interpreter_builder: {"options": dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)},
     JITFunction: {"__call__": lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs)},
     tl.tensor: {"__index__": lambda tensor: int(tensor.handle.data.item())},
     interpreter.ReduceOps: {"generic_reduce": _reduce_in_pairs},
