@@ -1,6 +1,5 @@
 """Moves the starts of uploads up, as far as pays and as the memory budget allows."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterator
 
@@ -77,9 +76,15 @@ def _movable_uploads(segment: list[fx.Node], budget: int) -> Iterator[Transfer]:
 
 
 def _consumers(segment: list[fx.Node]) -> set[fx.Node]:
-    """The first library call after each wait."""
-    marks = [node for node in segment if op_name(node) in WAITS or is_library_call(node)]
-    return {call for before, call in itertools.pairwise(marks) if op_name(before) in WAITS and is_library_call(call)}
+    """The library calls that read an upload, or something made from uploads alone."""
+    uploaded, consumers = set(), set()
+    for node in segment:
+        operands = [operand for operand in node.all_input_nodes if tensors_of(operand)]
+        if is_library_call(node):
+            consumers.update([node] if uploaded.intersection(operands) else [])
+        elif op_name(node) in WAITS or (operands and uploaded.issuperset(operands)):
+            uploaded.add(node)
+    return consumers
 
 
 def _deadlines(

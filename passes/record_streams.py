@@ -113,7 +113,9 @@ class RecordStreams(Pass):
 
     def _secure(self, loans: list[Loan]) -> Iterator[Remark]:
         # Of several holds on one tensor, the last is enough.
-        held = {loan.storage.node: loan for loan in sorted((x for x in loans if x.join), key=lambda x: x.join)}
+        held = {
+            loan.storage.node: loan for loan in sorted((x for x in loans if x.join), key=lambda x: x.join)
+        }
         for storage, use, join in (*held.values(), *(loan for loan in loans if not loan.join)):
             assert use.node is not None
             tensor, user = storage.node, describe(use.lane)

@@ -26,9 +26,10 @@ def s2_recorded_then_same_size_allocated(x, w, side, other):
     side.wait_stream(main)
     with torch.cuda.stream(side):
         b = a.sin()
+        done = side.record_event()
     a.record_stream(side)
     c = w @ x
-    main.wait_stream(side)
+    main.wait_event(done)
     return b + c
 
 

@@ -1,8 +1,11 @@
 """The private parts of Dynamo and Inductor that the backend and the hooks use."""
 
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -31,6 +34,29 @@ def compile_with_inductor(
 
     naming: dict[str, Any] = {"compile_region_name": name} if name else {}
     return compile_fx(graph, inputs, config_patches=settings, **naming)  # type: ignore[return-value]
+
+
+@contextmanager
+def outermost_graphs() -> Iterator[list[fx.GraphModule]]:
+    """Those on which Inductor starts its joint or post-grad passes, as against their subgraphs."""
+    from torch._inductor import compile_fx
+
+    outermost: list[fx.GraphModule] = []
+    running: list[fx.GraphModule] = []
+
+    def noting(run_passes: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        outermost.extend([] if running else [module])
+        running.append(module)
+        try:
+            return run_passes(module, *args, **kwargs)
+        finally:
+            running.pop()
+
+    names = ("_recursive_joint_graph_passes", "_recursive_post_grad_passes")
+    with mock.patch.multiple(
+        compile_fx, **{n: functools.partial(noting, getattr(compile_fx, n)) for n in names}
+    ):
+        yield outermost
 
 
 def guard_on_switches() -> None:

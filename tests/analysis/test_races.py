@@ -29,7 +29,7 @@ def writes(first, second):
     [
         (lambda x: x[:2], lambda x: x[2:], []),
         (lambda x: x[:, :2], lambda x: x[:, 2:], []),
-        (lambda x: x[0], lambda x: x[-1], []),
+        (lambda x: x[0], lambda x: x[1], []),
         (lambda x: x[:3], lambda x: x[2:], ["race"]),
         (lambda x: x[:, 1], lambda x: x[1], ["race"]),
         (lambda x: x.t(), lambda x: x.view(-1), ["race"]),

@@ -162,7 +162,7 @@ def test_s2_stock_inductors_own_reuse_adds_a_race(gpu):
     function, args = cases.s2_recorded_then_same_size_allocated, arguments()
     fxpasses.emit(function, *args, pipeline=fxpasses.Pipeline([]))(*args)
     args[0].cpu()
-    assert "race" in {hazard.kind for hazard in gpu.hazards}
+    assert "extern_kernels.mm(" in gpu.hazards[0].second.code
 
 
 def test_s2_the_pass_alone_before_autograd_keeps_a_recorded_buffer_from_reuse(gpu):
@@ -223,17 +223,27 @@ def test_each_wait_and_record_of_the_output_is_missed_when_deleted():
     with fxpasses.virtual_gpu():
         program = fxpasses.emit(function, *arguments())
     lines = program.wrapper.splitlines()
-    guards = ("fxpasses.sync.", "fxpasses.record_stream.", "fxpasses.keep_alive.")
+    guards = ("fxpasses.sync.", "fxpasses.record_stream.")
     needed = [
         n
         for n, line in enumerate(lines)
         if any(g in line for g in guards) and line.strip() in statements(program.wrapper)
     ]
-    assert len(needed) >= 8
+    assert len(needed) >= 7
     for number in needed:
         with fxpasses.virtual_gpu() as gpu:
             without_line(program, number)(*arguments())
         assert gpu.hazards, lines[number]
+
+
+@pytest.mark.parametrize("name", ["s4_one_event_two_readers", "joined_before_the_free"])
+def test_each_hold_is_missed_when_deleted(gpu, name):
+    module = capture(CASES[name], *arguments())
+    RecordStreams()(module)
+    assert find_hazards(module) == []
+    (hold,) = module.graph.find_nodes(op="call_function", target=torch.ops.fxpasses.keep_alive.default)
+    module.graph.erase_node(hold)
+    assert {hazard.kind for hazard in find_hazards(module)} == {"use-after-free"}
 
 
 def test_the_helper_records_the_device_leaves_of_any_nesting(gpu):

@@ -128,7 +128,9 @@ def _refuse_assembly(*args: Any, **kwargs: Any) -> None:
 
 _REPAIRS: Patches = {
     # As Inductor compiles its kernels: with their assertions, and with integers that wrap.
-    interpreter_builder: {"options": dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)},
+    interpreter_builder: {
+        "options": dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)
+    },
     JITFunction: {"__call__": lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs)},
     tl.tensor: {"__index__": lambda tensor: int(tensor.handle.data.item())},
     interpreter.ReduceOps: {"generic_reduce": _reduce_in_pairs},

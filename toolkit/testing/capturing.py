@@ -13,7 +13,7 @@ from fxpasses.emit.torch_target import declared
 from fxpasses.emit.torch_tracing import Stop, Traced
 from fxpasses.hooks import HOOKS
 from fxpasses.passes.switches import kebab_case
-from fxpasses.torch_compile import compile_with_inductor
+from fxpasses.torch_compile import compile_with_inductor, outermost_graphs
 from fxpasses.virtual.cards import CARDS
 
 
@@ -39,7 +39,15 @@ def capture(
     def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if hook == HOOKS["pre_grad"]:
             keep(graph.graph)
-        return compile_with_inductor(graph, inputs, dict.fromkeys(HOOKS.values()) | {hook: keep})
+        with outermost_graphs() as outermost:
+
+            def keep_outermost(inner: fx.Graph) -> None:
+                if inner.owning_module in outermost:
+                    keep(inner)
+
+            return compile_with_inductor(
+                graph, inputs, dict.fromkeys(HOOKS.values()) | {hook: keep_outermost}
+            )
 
     with declared(CARDS["sm_90"]) if torch.version.cuda else nullcontext(), compiling_afresh():
         Traced(function, backend, dynamic).compile(args, {})
