@@ -5,7 +5,7 @@ import operator
 from torch import fx
 
 from .effects import written_by
-from .nodes import op_name, tensor_of, tensors_of, unwrapped
+from .nodes import argument, op_name, tensor_of, tensors_of, unwrapped
 from .torch_internals import OpOverload, storage_key
 
 _UNDECLARED_VIEWS = {"aten::_unsafe_view", "inductor::_reinterpret_tensor"}
@@ -16,7 +16,8 @@ def viewed_by(node: fx.Node) -> fx.Node | None:
     first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
     if node.target is operator.getitem and first is not None and tensor_of(first) is None:
         if unwrapped(first) is not first:
-            return first.args[1 + node.args[1]] if node.args[1] else None  # type: ignore[operator,return-value]
+            position = argument(node, 1, "index")
+            return argument(first, 1 + position, "") if position else None
         return viewed_by(first)
     if isinstance(node.target, OpOverload) and "example_value" not in node.meta:
         # Rewrites leave the fake storages of an ATen graph stale, so the schema decides.
@@ -25,9 +26,9 @@ def viewed_by(node: fx.Node) -> fx.Node | None:
             return next(iter(written_by(node)), first)
         return None
     storages = {storage_key(tensor) for tensor in tensors_of(node)} - {None}
-    for argument in node.all_input_nodes if storages else ():
-        if (tensor := tensor_of(argument)) is not None and storage_key(tensor) in storages:
-            return argument
+    for operand in node.all_input_nodes if storages else ():
+        if (tensor := tensor_of(operand)) is not None and storage_key(tensor) in storages:
+            return operand
     return None
 
 

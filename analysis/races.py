@@ -86,12 +86,10 @@ class StreamAnalysis:
     def loans(self) -> Iterator[Loan]:
         """Those that no record covers, and that may still run when the graph lets go of the memory."""
         for storage in self._storages.values():
-            for lane, step in storage.last_uses.items() if storage.lane else ():
-                if lane not in (storage.lane, HOST, *storage.recorded_on):
-                    joins = filter(
-                        None, (self.order.first_after(step, waiter) for waiter in (storage.lane, HOST))
-                    )  # type: ignore[arg-type]
-                    join = min((step.node for step in joins if step.node), default=None)
+            for lane, step in storage.last_uses.items():
+                if storage.lane and lane not in (storage.lane, HOST, *storage.recorded_on):
+                    joins = [self.order.first_after(step, waiter) for waiter in (storage.lane, HOST)]
+                    join = min((later.node for later in joins if later and later.node), default=None)
                     if join is None or join > storage.last_holder:
                         yield Loan(storage, step, join)
 

@@ -85,7 +85,7 @@ def _packed_in_order(sizes: Sequence[Any], strides: Sequence[Any], innermost_fir
 
 
 def _without_empty_guards(stride: Any) -> Any:
-    if not isinstance(stride, torch.SymInt):
+    if not isinstance(stride, torch.SymInt) or stride.node.shape_env is None:
         return stride
     expression = stride.node.expr.replace(
         lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,

@@ -77,7 +77,8 @@ def _movable_uploads(segment: list[fx.Node], budget: int) -> Iterator[Transfer]:
 
 def _consumers(segment: list[fx.Node]) -> set[fx.Node]:
     """The library calls that read an upload, or something made from uploads alone."""
-    uploaded, consumers = set(), set()
+    uploaded: set[fx.Node] = set()
+    consumers: set[fx.Node] = set()
     for node in segment:
         operands = [operand for operand in node.all_input_nodes if tensors_of(operand)]
         if is_library_call(node):

@@ -1,3 +1,4 @@
+import operator
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -114,7 +115,8 @@ class RecordStreams(Pass):
     def _secure(self, loans: list[Loan]) -> Iterator[Remark]:
         # Of several holds on one tensor, the last is enough.
         held = {
-            loan.storage.node: loan for loan in sorted((x for x in loans if x.join), key=lambda x: x.join)
+            loan.storage.node: loan
+            for loan in sorted((x for x in loans if x.join), key=operator.attrgetter("join"))
         }
         for storage, use, join in (*held.values(), *(loan for loan in loans if not loan.join)):
             assert use.node is not None

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import codecache
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -53,7 +53,7 @@ class _Lazy:
 def fake_result(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     values = tree_leaves((args, kwargs))
     mode = next(value.fake_mode for value in values if isinstance(value, FakeTensor))
-    with mode, without_guards(values), torch._dispatch.python.enable_python_dispatcher():
+    with mode, without_guards(values), enable_python_dispatcher():
         return target(*args, **kwargs)
 
 

@@ -19,7 +19,7 @@ def model(gpu):
 
 
 def matmuls_beside_each_weight(source):
-    """For each matmul with an uploaded weight: how many such matmuls lie between that upload's start and it."""
+    """For each matmul with an uploaded weight: how many such run between that upload's start and it."""
     started, counts = {}, []
     for line in source.splitlines():
         if made := re.match(r"\s*(buf\d+) = torch\.ops\.fxpasses\.start_transfer", line):

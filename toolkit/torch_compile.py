@@ -53,9 +53,8 @@ def outermost_graphs() -> Iterator[list[fx.GraphModule]]:
             running.pop()
 
     names = ("_recursive_joint_graph_passes", "_recursive_post_grad_passes")
-    with mock.patch.multiple(
-        compile_fx, **{n: functools.partial(noting, getattr(compile_fx, n)) for n in names}
-    ):
+    replacements: dict[str, Any] = {n: functools.partial(noting, getattr(compile_fx, n)) for n in names}
+    with mock.patch.multiple(compile_fx, **replacements):
         yield outermost
 
 

@@ -27,6 +27,14 @@ def own_stream(device: torch.device, purpose: str) -> torch.Stream:
     return _own_streams.get(key) or _own_streams.setdefault(key, torch.Stream(device))
 
 
+def make_current(stream: torch.Stream) -> None:
+    """Inductor's code keeps track of the current device itself, so that stays as it is."""
+    device = torch.accelerator.current_device_index()
+    torch.accelerator.set_stream(stream)
+    if device != stream.device_index:
+        torch.accelerator.set_device_index(device)
+
+
 class _Flight:
     """One copy, from its start to its wait."""
 
@@ -51,8 +59,12 @@ class _Flight:
             target.copy_(self._source, non_blocking=True)
         else:
             self._stream.wait_event(self._ready)
-            with self._stream:
+            # Not `with stream`, which keeps its state on an object that threads share.
+            make_current(self._stream)
+            try:
                 target.copy_(self._source, non_blocking=True)
+            finally:
+                make_current(self._caller)
         self._done = self._stream.record_event()
 
     def finish(self, target: torch.Tensor, on_host: bool) -> None:

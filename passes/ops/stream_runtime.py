@@ -9,7 +9,7 @@ import torch
 
 from fxpasses.analysis.torch_internals import stream_or_event_at
 
-from .runtime import own_stream
+from .runtime import make_current, own_stream
 
 
 class _ThreadState(threading.local):
@@ -62,17 +62,11 @@ def _generic(stream: torch.Stream) -> torch.Stream:
 def enter_stream(stream: str) -> None:
     entered = _resolve(stream)
     _state.replaced.append(torch.accelerator.current_stream(entered.device))
-    _make_current(entered)
+    make_current(entered)
 
 
 def leave_stream() -> None:
-    _make_current(_state.replaced.pop())
-
-
-def _make_current(stream: torch.Stream) -> None:
-    """Inductor's code keeps track of the current device itself, so that stays as it is."""
-    with torch.accelerator.device_index(stream.device_index):
-        torch.accelerator.set_stream(stream)
+    make_current(_state.replaced.pop())
 
 
 def restoring_streams(call: Callable[..., Any]) -> Callable[..., Any]:

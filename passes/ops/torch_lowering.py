@@ -11,7 +11,7 @@ from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fxpasses.analysis.aliases import is_view, storage_owners
-from fxpasses.analysis.nodes import value_of
+from fxpasses.analysis.nodes import argument, value_of
 from fxpasses.analysis.strides import Layouts
 from fxpasses.analysis.transfers import is_host_wait
 
@@ -85,7 +85,7 @@ def _own_allocation(target: Any) -> None:
 
 
 def _wait(target: Any, source: Any, on_host: bool) -> Any:
-    start = V.graph.current_node.args[0]
+    start = argument(V.graph.current_node, 0, "target")
     return _finish(target, _is_inductors_own(*start.args[1:5]), on_host)
 
 
@@ -135,7 +135,8 @@ def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool) 
 def _host_touches_target(copy: fx.Node) -> bool:
     """Whether the host uses the target of an in-place download with no wait before it."""
     owners = storage_owners(copy.graph)
-    owner, waited = owners[copy.kwargs.get("target") or copy.args[0]], set()  # type: ignore[index]
+    owner = owners[argument(copy, 0, "target")]
+    waited: set[fx.Node] = set()
     node = copy.next
     while node.op != "output":
         inputs = [n for n in node.all_input_nodes if owners[n] is owner]
@@ -157,14 +158,15 @@ def _finish_uploads(sources: list[Any], device: torch.device) -> None:
     call_in_order(ops.finish_uploads, sources, device, blocks_the_host=True)
 
 
-for _op, _lowering in {
+_LOWERINGS: dict[Any, Any] = {
     ops.transfer: _transfer,
     ops.transfer_: _transfer_into,
     ops.start_transfer: _start,
     ops.wait_transfer: _wait,
     ops.wait_on_host: _wait_on_host,
     ops.finish_uploads: _finish_uploads,
-}.items():
+}
+for _op, _lowering in _LOWERINGS.items():
     lowering.register_lowering(_op, type_promotion_kind=None)(_lowering)
 
 

@@ -16,7 +16,7 @@ call = restoring_streams(call)
 
 
 def _take_charge() -> None:
-    graph = V.graph
+    graph: Any = V.graph
     if "codegen" not in vars(graph):
         graph.disable_cudagraphs_reason = "the graph uses streams of its own"
         graph.codegen = functools.partial(_codegen, graph, graph.codegen)
@@ -67,11 +67,12 @@ def _whole(tensor: Any) -> Any:
     return ir.TensorBox(storage_box(tensor))
 
 
-for _op, _lowering in {
+_LOWERINGS: dict[Any, Any] = {
     **{op: functools.partial(_stream_call, op) for op in (ops.sync, ops.enter_stream, ops.leave_stream)},
     ops.record_stream: _record_stream,
     ops.keep_alive: _keep_alive,
     ops.stream_boundary: lambda tensors: None,
     ops.stream_plan: lambda digest, repair: None,
-}.items():
+}
+for _op, _lowering in _LOWERINGS.items():
     lowering.register_lowering(_op, type_promotion_kind=None)(_lowering)

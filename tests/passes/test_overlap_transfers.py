@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transfer_programs as programs
@@ -164,6 +166,20 @@ def test_a_pinned_input_may_still_be_the_target_of_the_callers_download(gpu):
     program = fxpasses.emit(function, d, *weights, options=OVERLAPPED)
     weights[1].copy_(d, non_blocking=True)
     program(d, *weights)
+    assert gpu.hazards == []
+
+
+def test_threads_with_streams_of_their_own_share_one_program(gpu):
+    function = programs.streamed_layers
+    args = arguments(function)
+    program, expected = fxpasses.emit(function, *args, options=OVERLAPPED), function(*args).cpu()
+
+    def call(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return program(*args).cpu()
+
+    with ThreadPoolExecutor(3) as pool:
+        torch.testing.assert_close(list(pool.map(call, range(12))), [expected] * 12)
     assert gpu.hazards == []
 
 

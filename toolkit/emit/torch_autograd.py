@@ -118,6 +118,7 @@ def _run_node(node: Any, gradients: Gradients) -> Gradients:
     """One gradient for each of the node's edges."""
     for hook in _hooks(node.register_prehook):
         gradients = hook(gradients) or gradients
+    used: Sequence[bool]
     if isinstance(node, BackwardCFunction):
         device = next((g.device for g in gradients if g is not None), None)
         filled = [

@@ -40,7 +40,7 @@ def _emitting(
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or open_gpu() is None:
+        if torch.compiler.is_dynamo_compiling() or open_gpu() is None:
             return function(*args, **kwargs)
         known = programs.setdefault(config.disable, [])
         for program in known:

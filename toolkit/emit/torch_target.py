@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ from fxpasses.virtual.torch_driver import Patches, patched
 
 from . import torch_autograd
 
+# The patches are for the whole process.
+_one_at_a_time = threading.RLock()
 _CONVERT_FRAME = convert_frame.CatchErrorsWrapper.__call__
 # These remember what they learn of the device.
 _CACHING_MODULES = (
@@ -50,7 +53,7 @@ def require_cuda_compiler() -> None:
 @contextmanager
 def declared(card: Card) -> Iterator[None]:
     """Inside, tensors of the virtual GPU trace as CUDA tensors, and the virtual GPU sees no op."""
-    with ExitStack() as stack:
+    with _one_at_a_time, ExitStack() as stack:
         if not has_real_gpu():
             gpu = open_gpu() or stack.enter_context(virtual_gpu())
             stack.enter_context(gpu._unobserved())
@@ -130,7 +133,7 @@ def _clear_caches() -> None:
     for module in filter(None, map(sys.modules.get, _CACHING_MODULES)):
         for value in list(vars(module).values()):
             for member in vars(value).values() if isinstance(value, type) else [value]:
-                function = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
+                function: Any = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
                 if type(function).__name__ == "_lru_cache_wrapper" and _asks_the_device(function):
                     function.cache_clear()
 

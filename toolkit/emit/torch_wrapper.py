@@ -105,7 +105,7 @@ def _poisoned(size: Any, stride: Any, dtype: torch.dtype, **place: Any) -> torch
     """Full of NaN, so that a read of unwritten memory shows in the result."""
     tensor = torch.empty_strided(size, stride, dtype=dtype, **place)
     with unobserved():
-        tensor.untyped_storage().fill_(0xFF)
+        torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)
     return tensor
 
 

@@ -126,7 +126,8 @@ class CallWatcher(TorchFunctionMode):
                 raise RuntimeError("Only dense CPU tensors can be pinned")
             kwargs["device"] = _CPU
         if func is torch.ops.aten._to_copy.default:
-            return self._to(*args, **kwargs | {"device": _device(place), "copy": True, "layout": None})
+            kwargs |= {"device": _device(place), "copy": True, "layout": None}
+            return self._to(*args, **kwargs)
         with self._placing_on(place):
             result = func(*args, **kwargs)
         if pin:

@@ -8,7 +8,8 @@ from .machine import Machine, NotModelledError
 from .timeline import Clock, Lane
 
 CUDA_DEVICE_TYPE = 1
-_Stream, _Event = torch.Stream, torch.Event
+_Stream = torch.Stream
+_Event = torch.Event
 
 
 class _OnTheOpenMachine:
@@ -129,7 +130,7 @@ class VirtualEvent(_OnTheOpenMachine, _Event):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("cuda", self._device)
+        return torch.device("cuda" if self._device is None else f"cuda:{self._device}")
 
     def record(self, stream: torch.Stream | None = None) -> None:
         lane = lane_of(self.machine, stream)

@@ -165,7 +165,8 @@ from torch.utils._triton import has_triton
 
 def state():
     return dict(
-        cuda=(torch.cuda.is_available(), torch.cuda.is_initialized(), torch.cuda.device_count(), has_triton()),
+        cuda=(torch.cuda.is_available(), torch.cuda.is_initialized(), torch.cuda.device_count()),
+        triton=has_triton(),
         classes=(torch.Stream, torch.Event, torch.compile, torch.autograd._engine_run_backward),
         backend=torch._C._get_privateuse1_backend_name(),
         driver=triton.runtime.driver._active,
