@@ -1,6 +1,5 @@
 """Modelled durations of single nodes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,48 +8,32 @@ from torch.utils.flop_counter import flop_registry
 
 from .aliases import is_view
 from .nodes import op_name, tensors_of, value_of
+from .profile import DeviceProfile
 from .torch_internals import OpOverload, size_hint, tree_map_only
 from .transfers import hinted_bytes
 
 
-@dataclass(frozen=True)
-class DeviceProfile:
-    """Rates that real work reaches on an H100 over PCIe 5. Times are in seconds."""
+def kernel_time(node: fx.Node, profile: DeviceProfile) -> float:
+    """Zero for a node that is free, is on the host, or fuses into its readers' kernel."""
+    results = tensors_of(node)
+    if not results or not _is_device_op(node):
+        return 0.0
+    if is_library_call(node):
+        operands = [tensor for argument in node.all_input_nodes for tensor in tensors_of(argument)]
+        traffic = sum(map(hinted_bytes, (*operands, *results)))
+        return max(
+            _flops(node) / _flop_rate(results[0].dtype, profile), traffic / profile.memory_bytes_per_second
+        )
+    if is_view(node) or not _is_stored(node):
+        return 0.0
+    return 2 * sum(map(hinted_bytes, results)) / profile.memory_bytes_per_second
 
-    link_bytes_per_second: float = 54e9
-    memory_bytes_per_second: float = 2.5e12
-    half_flops: float = 650e12
-    tf32_flops: float = 300e12
-    float_flops: float = 48e12
-    copy_latency: float = 6e-6
-    # The host's time to queue one kernel or one plain copy.
-    launch_time: float = 10e-6
-    # The host's time in the start and the wait of one copy on a copy stream.
-    copy_stream_time: float = 40e-6
 
-    def copy_time(self, nbytes: int) -> float:
-        return self.copy_latency + nbytes / self.link_bytes_per_second
-
-    def kernel_time(self, node: fx.Node) -> float:
-        """Zero for a node that is free, is on the host, or fuses into its readers' kernel."""
-        results = tensors_of(node)
-        if not results or not _is_device_op(node):
-            return 0.0
-        if is_library_call(node):
-            operands = [tensor for argument in node.all_input_nodes for tensor in tensors_of(argument)]
-            traffic = sum(map(hinted_bytes, (*operands, *results)))
-            return max(
-                _flops(node) / self._flop_rate(results[0].dtype), traffic / self.memory_bytes_per_second
-            )
-        if is_view(node) or not _is_stored(node):
-            return 0.0
-        return 2 * sum(map(hinted_bytes, results)) / self.memory_bytes_per_second
-
-    def _flop_rate(self, dtype: torch.dtype) -> float:
-        if dtype.itemsize <= 2:
-            return self.half_flops
-        uses_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return self.tf32_flops if uses_tf32 else self.float_flops
+def _flop_rate(dtype: torch.dtype, profile: DeviceProfile) -> float:
+    if dtype.itemsize <= 2:
+        return profile.half_flops
+    uses_tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return profile.tf32_flops if uses_tf32 else profile.float_flops
 
 
 def is_library_call(node: fx.Node) -> bool:

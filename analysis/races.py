@@ -16,7 +16,7 @@ from .hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
 from .nodes import op_name, tensor_of, tensors_of
 from .overlap import overlaps, view_key
 from .source_lines import SourceLine, source_line
-from .transfers import transfer_at
+from .transfers import PACK, transfer_at
 from .user_streams import Streams, current, has_streams
 
 
@@ -188,5 +188,7 @@ def _may_be_pinned(node: fx.Node) -> bool:
     is_download = any(
         has_streams(tensor) for operand in node.all_input_nodes for tensor in tensors_of(operand)
     )
-    is_pinning = op_name(node).endswith(("pin_memory", "fxpasses::transfer")) or transfer_at(node) is not None
+    is_pinning = (
+        op_name(node).endswith(("pin_memory", "fxpasses::transfer", PACK)) or transfer_at(node) is not None
+    )
     return is_input or is_download or is_pinning or bool(node.kwargs.get("pin_memory"))

@@ -97,16 +97,37 @@ def _without_empty_guards(stride: Any) -> Any:
 
 
 def _dense(sizes: Sequence[Any], strides: Sequence[Any], is_empty: Verdict) -> Verdict:
+    _, next_fits = _placed(sizes, strides)
+    if not next_fits:
+        return True
+    return _refute_dense(sizes, strides, next_fits) if is_empty is False else None
+
+
+def dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, if the tensor is proved dense."""
+    layout = Layouts().of(tensor)
+    if layout is None or layout.contiguous:
+        return list(range(tensor.dim())) if layout else None
+    placed, next_fits = _placed(tensor.shape, tensor.stride())
+    return (
+        None if next_fits else [*(dim for dim in range(tensor.dim()) if dim not in placed), *reversed(placed)]
+    )
+
+
+def _placed(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[list[int], dict[int, Verdict]]:
+    """The dimensions that pack, innermost first, and for each one left whether it could come next."""
     unplaced = [dim for dim, size in enumerate(sizes) if not statically_known(size == 1)]
+    placed: list[int] = []
     expected = 1
     while unplaced:
         verdicts = {dim: _equal(_without_empty_guards(strides[dim]), expected) for dim in unplaced}
         dim = next((dim for dim, verdict in verdicts.items() if verdict), None)
         if dim is None:
-            return _refute_dense(sizes, strides, verdicts) if is_empty is False else None
+            return placed, verdicts
         unplaced.remove(dim)
+        placed.append(dim)
         expected = expected * sizes[dim]
-    return True
+    return placed, {}
 
 
 def _refute_dense(sizes: Sequence[Any], strides: Sequence[Any], next_fits: dict[int, Verdict]) -> Verdict:

@@ -1,4 +1,4 @@
-"""Plays a post-grad graph against the cost model. Host sources count as pinned."""
+"""Plays a post-grad graph against the cost model. All host sources have the speed of pinned ones."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,9 +7,10 @@ from typing import Literal
 
 from torch import fx
 
-from .cost import DeviceProfile
-from .nodes import argument, op_name
-from .transfers import FINISH_UPLOADS, WAITS, is_host_wait, transfer_at
+from .cost import kernel_time
+from .nodes import argument, op_name, value_of
+from .profile import DeviceProfile
+from .transfers import FINISH_UPLOADS, PACK, WAITS, hinted_bytes, is_host_wait, transfer_at
 
 Stream = Literal["compute", "upload", "download"]
 
@@ -24,9 +25,10 @@ class Span:
 
 
 class Timeline:
-    """Modelled times in seconds."""
+    """Modelled times in seconds. With `is_pageable`, leading uploads need no promise to run ahead."""
 
-    def __init__(self, nodes: Iterable[fx.Node], profile: DeviceProfile) -> None:
+    def __init__(self, nodes: Iterable[fx.Node], profile: DeviceProfile, is_pageable: bool = False) -> None:
+        self._is_pageable = is_pageable
         self.spans: list[Span] = []
         self.host = 0.0
         self.free_at: dict[Stream, float] = defaultdict(float)
@@ -48,7 +50,8 @@ class Timeline:
             aside = transfer.on_copy_stream
             self.host += profile.copy_stream_time if aside else profile.launch_time
             stream: Stream = transfer.direction if aside else "compute"
-            end = self._queue(node, transfer.direction, stream, profile.copy_time(transfer.nbytes))
+            is_ahead = transfer.runs_ahead or (self._is_pageable and bool(argument(node, 7, "lead")))
+            end = self._queue(node, transfer.direction, stream, profile.copy_time(transfer.nbytes), is_ahead)
             self._arrivals[node] = end
             if not aside and not transfer.non_blocking:
                 self.host = end
@@ -58,17 +61,33 @@ class Timeline:
                 self.host = max(self.host, arrival)
             else:
                 self.free_at["compute"] = max(self.free_at["compute"], arrival)
+        elif name == PACK:
+            self.host += profile.time_to_pack(len(argument(node, 0, "sources")), hinted_bytes(value_of(node)))
         elif name == FINISH_UPLOADS:
             self.host = max(self.host, self.free_at["upload"])
-        elif duration := profile.kernel_time(node):
+        elif duration := kernel_time(node, profile):
             self.host += profile.launch_time
             self._queue(node, "kernel", "compute", duration)
 
     def _queue(
-        self, node: fx.Node, kind: Literal["kernel", "upload", "download"], stream: Stream, duration: float
+        self,
+        node: fx.Node,
+        kind: Literal["kernel", "upload", "download"],
+        stream: Stream,
+        duration: float,
+        is_ahead: bool = False,
     ) -> float:
         # A copy stream first waits for the work queued so far on the compute stream.
-        start = max(self.host, self.free_at[stream], self.free_at["compute"])
+        start = max(self.host, self.free_at[stream], 0.0 if is_ahead else self.free_at["compute"])
         self.free_at[stream] = start + duration
         self.spans.append(Span(node, kind, stream, start, start + duration))
         return start + duration
+
+
+def seconds_per_call(nodes: list[fx.Node], profile: DeviceProfile) -> float:
+    """What a second call adds, when it is queued right behind the first."""
+    timeline = Timeline(nodes, profile, is_pageable=True)
+    first = timeline.total
+    for node in nodes:
+        timeline.play(node)
+    return timeline.total - first

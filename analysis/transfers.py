@@ -17,6 +17,7 @@ WAIT = "fxpasses::wait_transfer"
 WAIT_ON_HOST = "fxpasses::wait_on_host"
 WAITS = (WAIT, WAIT_ON_HOST)
 FINISH_UPLOADS = "fxpasses::finish_uploads"
+PACK = "fxpasses::pack"
 _COPIES = {START, "fxpasses::transfer", "prims::device_put"}
 
 
@@ -29,6 +30,8 @@ class Transfer:
     device: torch.device
     non_blocking: bool
     on_copy_stream: bool
+    # Whether it starts without waiting for the caller's earlier work, whatever its source.
+    runs_ahead: bool
     # At the example sizes.
     nbytes: int
 
@@ -61,6 +64,7 @@ def transfer_at(node: fx.Node) -> Transfer | None:
         device=target.device if direction == "upload" else value_of(source).device,
         non_blocking=argument(node, 2, "non_blocking", False),
         on_copy_stream=name == START and argument(node, 4, "copy_stream", False),
+        runs_ahead=name == START and argument(node, 7, "lead", "") == "always",
         nbytes=hinted_bytes(target),
     )
 

@@ -11,7 +11,16 @@ from typing import Any
 
 import torch
 
-from . import harness, modelled, on_the_host, streamed_weights
+from . import (
+    feature_ingest,
+    harness,
+    modelled,
+    on_the_host,
+    round_trip,
+    small_copy,
+    streamed_weights,
+    training_loop,
+)
 
 
 def _on_a_gpu(module: Any, *args: Any) -> dict[str, Any]:
@@ -25,9 +34,15 @@ GPU_BENCHMARKS: dict[str, Callable[[], dict[str, Any]]] = {
     "streamed-weights": functools.partial(_on_a_gpu, streamed_weights),
     "streamed-weights-compute-bound": functools.partial(_on_a_gpu, streamed_weights, 4),
     "streamed-weights-copy-bound": functools.partial(_on_a_gpu, streamed_weights, 0.25),
+    "round-trip": functools.partial(_on_a_gpu, round_trip),
+    "training-loop": functools.partial(_on_a_gpu, training_loop),
+    "small-copy": functools.partial(_on_a_gpu, small_copy),
+    "streamed-weights-training": functools.partial(_on_a_gpu, streamed_weights, 1, True),
+    "feature-ingest": functools.partial(_on_a_gpu, feature_ingest),
 }
 BENCHMARKS = GPU_BENCHMARKS | {
     "virtual-gpu": on_the_host.virtual_gpu_slowdown,
+    "packing": on_the_host.packing_time,
     "compile-time": on_the_host.compile_time,
 }
 
@@ -43,7 +58,8 @@ def run(names: Iterable[str]) -> dict[str, Any]:
     for name in names:
         results[name] = result = BENCHMARKS[name]()
         print(f"\n{name} ({result['kind']}): {result['description']}")
-        for label, figures in (result["figures"] | {"": result.get("summary", {})}).items():
+        summary = {"": result["summary"]} if result.get("summary") else {}
+        for label, figures in (result["figures"] | summary).items():
             print(f"  {label:<14}", *(f"{key} {value:<8.4g}" for key, value in figures.items()), flush=True)
         if drawing := result.pop("drawing", None):
             print(drawing)

@@ -1,5 +1,6 @@
 """`make gpu-check`: the tests and the benchmarks that need a GPU, with one file of results."""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -10,7 +11,12 @@ from pathlib import Path
 
 import torch
 
+from fxpasses.cli.calibrating import measure_profile
+
 from .__main__ import GPU_BENCHMARKS, machine, run
+
+# In seconds, so that the whole check ends within 8 minutes.
+LAST_START = 330
 
 
 def run_tests() -> dict[str, object]:
@@ -42,7 +48,11 @@ def main(results_file: str) -> int:
     start = time.perf_counter()
     tests = run_tests()
     report = {"command": "make gpu-check", "machine": machine(), "tests": tests, "benchmarks": {}}
+    report["profile"] = dataclasses.asdict(measure_profile())
     for name in GPU_BENCHMARKS:
+        if time.perf_counter() - start > LAST_START:
+            print(f"{name} is left out for time: run `python -m benchmarks {name}`")
+            continue
         report["benchmarks"] |= run([name])
         report["seconds"] = round(time.perf_counter() - start)
         # Written as it goes, so that a benchmark that fails loses none of the earlier ones.

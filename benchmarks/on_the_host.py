@@ -3,14 +3,19 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
 
 import fxpasses
 from fxpasses.analysis import find_hazards
+from fxpasses.passes import ops
 from fxpasses.testing import capture
+
+from .feature_ingest import DTYPES, features
 
 SIZES = (1_000, 10_000, 50_000)
 
@@ -43,6 +48,32 @@ def virtual_gpu_slowdown() -> dict[str, Any]:
     figures["virtual GPU"]["times_slower"] = min(virtual) / min(plain)
     description = "AdamW step of a 2-layer transformer, width 128, 8 sequences of 64"
     return {"kind": "measured", "description": description, "figures": figures}
+
+
+def packing_time() -> dict[str, Any]:
+    flat = [feature.view(-1) for feature in features(batch=33)]  # an odd batch, so that most need padding
+    as_bytes, counts = [tensor.view(torch.uint8) for tensor in flat], [len(flat) // len(DTYPES)] * len(DTYPES)
+    empty = torch.empty
+    steps = {
+        "cat": lambda: torch.cat(flat),
+        "cat as bytes": lambda: torch.cat(as_bytes),
+        "pack": lambda: ops.pack(flat, counts, torch.device("cuda", 0), False),
+    }
+    # With no driver there is no pinned memory. torch caches it, so it costs no more to get.
+    unpinned = mock.patch.object(
+        torch, "empty", lambda *size, pin_memory=False, **place: empty(*size, **place)
+    )
+    with nullcontext() if torch.cuda.is_available() else unpinned:
+        samples = [[_seconds(step) for step in steps.values()] for _ in range(300)]
+    times = dict(zip(steps, map(statistics.median, zip(*samples, strict=True)), strict=True))
+    figures = {
+        name: {"ms": seconds * 1e3, "times_cat": seconds / times["cat"]} for name, seconds in times.items()
+    }
+    return {
+        "kind": "measured",
+        "description": f"the {len(flat)} tensors of feature-ingest",
+        "figures": figures,
+    }
 
 
 def _repeated(block: fx.GraphModule, nodes: int) -> fx.Graph:

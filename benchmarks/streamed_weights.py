@@ -1,13 +1,13 @@
 """24 bf16 layers whose weights stay in pinned host memory."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
-from .harness import MIB, Workload, compiled_variants, median_seconds
+from .harness import MIB, Step, Workload, compiled_variants, median_seconds
+from .modelled import Example
 
 LAYERS, WIDTH = 24, 4096
 # Where the cost model has copy and compute equal. A GPU run finds the balance by measuring.
@@ -24,11 +24,17 @@ def model(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
     return x
 
 
-def example(compute_per_copy: float = 1.0) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """Of the right sizes and places, with no values."""
+def training_model(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
+    """The weights are frozen. Checkpointing makes backward upload them again, so that none is kept."""
+    for weight in weights:
+        x = checkpoint(model, x, [weight], use_reentrant=False)
+    return x
+
+
+def example(compute_per_copy: float = 1.0, trains: bool = False) -> Example:
     weights = [torch.empty(WIDTH, WIDTH, dtype=torch.bfloat16, pin_memory=True) for _ in range(LAYERS)]
     x = torch.empty(int(MODELLED_BATCH * compute_per_copy), WIDTH, dtype=torch.bfloat16, device="cuda")
-    return model, (x, weights)
+    return Example(training_model if trains else model, (x.requires_grad_(trains), weights))
 
 
 class DoubleBuffered:
@@ -57,7 +63,7 @@ def host_weights() -> list[torch.Tensor]:
     return [weight.bfloat16().cpu().pin_memory() for weight in made]
 
 
-def workload(compute_per_copy: float = 1.0) -> Workload:
+def workload(compute_per_copy: float = 1.0, trains: bool = False) -> Workload:
     weights = host_weights()
     resident = [weight.cuda() for weight in weights]
 
@@ -70,7 +76,10 @@ def workload(compute_per_copy: float = 1.0) -> Workload:
 
     trial = functools.partial(model, batch(MODELLED_BATCH), resident)
     balance = median_seconds(copy_only) / median_seconds(trial)
-    x = batch(256 * round(MODELLED_BATCH * balance * compute_per_copy / 256))
+    x = batch(256 * max(round(MODELLED_BATCH * balance * compute_per_copy / 256), 1))
+    description = f"{LAYERS} layers of {WIDTH}x{WIDTH} bf16, batch {len(x)}"
+    if trains:
+        return _training(description, x.requires_grad_(), weights, resident, copy_only)
     compute_only = torch.compile(model, dynamic=False)
 
     def summarise(figures: dict[str, dict[str, float]]) -> dict[str, float]:
@@ -78,8 +87,26 @@ def workload(compute_per_copy: float = 1.0) -> Workload:
         return {"layers_resident": extra * MIB / weights[0].nbytes}
 
     return Workload(
-        f"{LAYERS} layers of {WIDTH}x{WIDTH} bf16, batch {len(x)}",
+        description,
         compiled_variants(model, x, weights) | {"by hand": functools.partial(DoubleBuffered(weights), x)},
         {"copy": copy_only, "compute": lambda: compute_only(x, resident)},
         summarise=summarise,
+    )
+
+
+def _training(
+    description: str,
+    x: torch.Tensor,
+    weights: list[torch.Tensor],
+    resident: list[torch.Tensor],
+    copy_only: Step,
+) -> Workload:
+    def step(forward: Step) -> Step:
+        return lambda: torch.autograd.grad(forward().float().square().mean(), x)
+
+    compute_only = torch.compile(training_model, dynamic=False)
+    return Workload(
+        f"{description}, forward and backward",
+        {name: step(forward) for name, forward in compiled_variants(training_model, x, weights).items()},
+        {"copy": lambda: (copy_only(), copy_only()), "compute": step(lambda: compute_only(x, resident))},
     )

@@ -2,6 +2,7 @@
 
 from .base import Pass, PassFailedWarning
 from .checkpoint import VerificationError
+from .coalesce_transfers import CoalesceTransfers
 from .lower_transfers import LowerTransfers
 from .overlap_transfers import OverlapTransfers
 from .propagate_strides import PropagateStrides
@@ -9,6 +10,7 @@ from .record_streams import RecordStreams, StreamRaceWarning
 from .remarks import Remark
 
 __all__ = [
+    "CoalesceTransfers",
     "LowerTransfers",
     "OverlapTransfers",
     "Pass",

@@ -1,8 +1,10 @@
 """Small graph edits that keep the metadata right."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxpasses.analysis.nodes import value_of
@@ -36,6 +38,30 @@ def insert_call(
         key = "example_value" if any("example_value" in n.meta for n in node.all_input_nodes) else "val"
         node.meta[key] = fake_result(target, *fx.node.map_arg((args, kwargs), value_of))
     return node
+
+
+def insert_item(results: fx.Node, index: int, *, before: fx.Node, like: fx.Node) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(operator.getitem, (results, index))
+    node.meta.update(
+        {key: like.meta[key] for key in _INHERITED if key in like.meta}, val=value_of(results)[index]
+    )
+    return node
+
+
+class SizeNodes:
+    """Gives a tensor's size as an argument for an op: an int, an input of the graph, or a new node."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        inputs = graph.find_nodes(op="placeholder")
+        self._inputs = {value.node.expr: n for n in inputs if isinstance(value := value_of(n), torch.SymInt)}
+
+    def of(self, tensor: fx.Node, dim: int, *, before: fx.Node) -> int | fx.Node:
+        size = value_of(tensor).shape[dim]
+        if isinstance(size, int):
+            return size
+        known = self._inputs.get(size.node.expr)
+        return known or insert_call(torch.ops.aten.sym_size.int, tensor, dim, before=before)
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:

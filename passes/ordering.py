@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx
 
 from fxpasses.analysis.aliases import storage_owners
-from fxpasses.analysis.cost import DeviceProfile, is_library_call
+from fxpasses.analysis.cost import is_library_call, kernel_time
 from fxpasses.analysis.effects import Effect, effect_of, written_by
 from fxpasses.analysis.nodes import op_name, tensors_of
-from fxpasses.analysis.transfers import START, WAITS, in_place_transfer_at, is_host_wait, transfer_at
+from fxpasses.analysis.profile import DeviceProfile
+from fxpasses.analysis.transfers import START, WAIT, WAITS, in_place_transfer_at, is_host_wait, transfer_at
+
+# Functional ops that Inductor may turn into writes to their first argument.
+MADE_IN_PLACE = ("scatter", "index_put", "auto_functionalized_v2")
 
 
 def is_barrier(node: fx.Node) -> bool:
@@ -94,24 +98,34 @@ def _order_segment(segment: list[fx.Node], profile: DeviceProfile | None) -> lis
 
 
 def _phases(segment: list[fx.Node]) -> list[list[fx.Node]]:
-    """Groups nodes by how many host waits they follow: the host queues all it can before it blocks."""
-    depths: dict[fx.Node, int] = {}
-    phases: list[list[fx.Node]] = [[]]
-    ordered_depth = 0
-    for node in segment:
-        depth = max((depths.get(n, 0) for n in node.all_input_nodes), default=0)
-        depth += is_host_wait(node)
-        if effect_of(node) is Effect.ORDERED:
-            depth = ordered_depth = max(depth, ordered_depth)
-        depths[node] = depth
-        phases += [[] for _ in range(depth + 1 - len(phases))]
+    """The host queues all it can before it blocks."""
+    depths = host_wait_depths(segment)
+    phases: list[list[fx.Node]] = [[] for _ in range(max(depths.values(), default=0) + 1)]
+    for node, depth in depths.items():
         phases[depth].append(node)
     return phases
 
 
-def _is_download(node: fx.Node) -> bool:
+def host_wait_depths(segment: list[fx.Node]) -> dict[fx.Node, int]:
+    """How many times, one after another, the host must wait for a download before each node."""
+    depths: dict[fx.Node, int] = {}
+    ordered_depth = 0
+    for node in segment:
+        depth = max((depths.get(n, 0) for n in node.all_input_nodes), default=0)
+        depth += is_host_wait(node) or (
+            op_name(node) == WAIT and _is_download(node.all_input_nodes[0], blocking=True)
+        )
+        if effect_of(node) is Effect.ORDERED:
+            depth = ordered_depth = max(depth, ordered_depth)
+        depths[node] = depth
+    return depths
+
+
+def _is_download(node: fx.Node, blocking: bool = False) -> bool:
     transfer = transfer_at(node)
-    return transfer is not None and transfer.direction == "download"
+    return (
+        transfer is not None and transfer.direction == "download" and not (blocking and transfer.non_blocking)
+    )
 
 
 def _can_be_put_off(node: fx.Node, sequencer: Sequencer) -> bool:
@@ -142,8 +156,8 @@ class _Filler:
             other = self._independent.popleft()
             if other in self._sequencer.unplaced:
                 self._sequencer.place(other)
-                self._uncovered -= self._profile.kernel_time(other)
-        self._uncovered -= self._profile.kernel_time(call)
+                self._uncovered -= kernel_time(other, self._profile)
+        self._uncovered -= kernel_time(call, self._profile)
 
 
 def with_overwrites_after_reads(graph: fx.Graph) -> list[fx.Node]:

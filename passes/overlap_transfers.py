@@ -1,25 +1,25 @@
-from collections import deque
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import fx
 
-from fxpasses.analysis.cost import DeviceProfile, is_library_call
-from fxpasses.analysis.nodes import Stage, op_name
-from fxpasses.analysis.timeline import Timeline
-from fxpasses.analysis.transfers import START, Transfer, is_host_wait, transfer_at, transfers_in
+from fxpasses.analysis.cost import is_library_call
+from fxpasses.analysis.nodes import Stage, is_backward, op_name
+from fxpasses.analysis.profile import DeviceProfile
+from fxpasses.analysis.timeline import seconds_per_call
+from fxpasses.analysis.transfers import PACK, START, Transfer, is_host_wait, transfers_in
 from fxpasses.analysis.user_streams import uses_streams
 
-from . import ops
+from . import host_waits
 from .base import Pass
-from .editing import insert_call, reorder, replace
+from .editing import reorder
+from .options import check_bytes, check_flag, check_profile
 from .ordering import segments, with_late_waits
-from .prefetching import with_early_starts
+from .prefetching import ready_uploads, with_early_starts
 from .remarks import Remark
 
-_PROFILE = DeviceProfile()
 _WORTHWHILE_SPEEDUP = 1.02
 
 
@@ -29,7 +29,9 @@ class OverlapTransfers(Pass):
 
     At most `max_prefetch_bytes` of uploads are started ahead of their use. A graph that the cost
     model expects to gain nothing is left as it is, unless `always_overlap` is set.
+    `inputs_are_ready` promises that no download into a pinned input is still queued at the call.
 
+    >>> import torch
     >>> from fxpasses.passes import LowerTransfers
     >>> from fxpasses.testing import capture, op_names
     >>> def layers(x, a, b): return x.cuda() @ a.cuda() @ b.cuda()
@@ -45,16 +47,16 @@ class OverlapTransfers(Pass):
 
     max_prefetch_bytes: int = 2**30
     always_overlap: bool = False
+    inputs_are_ready: bool = False
+    profile: DeviceProfile = DeviceProfile()  # noqa: RUF009
 
     stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
 
     def __post_init__(self) -> None:
-        budget = self.max_prefetch_bytes
-        if type(budget) not in (int, float) or not 0 <= budget < 2**63:
-            raise ValueError(f"max_prefetch_bytes must be a number of bytes from 0 to 2**63, not {budget!r}")
-        if not isinstance(self.always_overlap, bool):
-            raise ValueError(f"always_overlap must be True or False, not {self.always_overlap!r}")
-        object.__setattr__(self, "max_prefetch_bytes", int(budget))
+        check_bytes(self, "max_prefetch_bytes")
+        check_flag(self, "always_overlap")
+        check_flag(self, "inputs_are_ready")
+        check_profile(self)
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         found = transfers_in(graph)
@@ -68,22 +70,25 @@ class OverlapTransfers(Pass):
             yield self.declined(transfers[0].node, "the graph schedules streams of its own")
             return
 
-        before = Timeline(graph.nodes, _PROFILE).total
+        before = seconds_per_call(list(graph.nodes), self.profile)
         flags = {node: node.args for t in transfers for node in (t.node, t.wait) if node}
         awaited = {transfer.node for transfer in transfers if self._make_async(transfer)}
-        order = with_early_starts(with_late_waits(graph, _PROFILE), _PROFILE, self.max_prefetch_bytes)
-        after = Timeline(order, _PROFILE).total
+        order = with_early_starts(with_late_waits(graph, self.profile), self.profile, self.max_prefetch_bytes)
+        self._mark_leading_uploads(order, is_backward(graph))
+        after = seconds_per_call(order, self.profile)
         if before < after * _WORTHWHILE_SPEEDUP and not self.always_overlap:
             for node, args in flags.items():
                 node.args = args
             figures = f"modelled {before * 1e3:.3g} ms as it is and {after * 1e3:.3g} ms overlapped"
             yield from (self.declined(t.node, f"overlap would not pay: {figures}") for t in transfers)
+            for upload in host_waits.merge_blocking_uploads(graph, transfers):
+                yield self.applied(upload.node, "made the upload async; the host waits once for all of them")
             return
 
         reorder(graph, order)
         yield from self._remarks(graph, transfers)
-        _release_download_sources(graph, self.max_prefetch_bytes)
-        _finish_uploads(graph, awaited)
+        host_waits.release_download_sources(graph, self.max_prefetch_bytes)
+        host_waits.finish_uploads(graph, awaited, host_waits.merge_download_waits(graph))
 
     def _make_async(self, transfer: Transfer) -> bool:
         """Moves a copy to its copy stream. True for an upload that the host must still see finished."""
@@ -91,9 +96,34 @@ class OverlapTransfers(Pass):
         assert wait is not None
         on_host = not transfer.non_blocking or is_host_wait(wait)
         source, device, _, pin, *_ = start.args
-        start.args = (source, device, True, pin, True, self.max_prefetch_bytes)
+        start.args = (
+            source,
+            device,
+            True,
+            pin,
+            True,
+            self.max_prefetch_bytes,
+            self.profile.staging_chunk_bytes,
+            "",
+            False,
+        )
         wait.update_arg(2, on_host and transfer.direction == "download")
         return on_host and transfer.direction == "upload"
+
+    def _mark_leading_uploads(self, order: list[fx.Node], in_backward: bool) -> None:
+        """Those that the first library call needs can run only beside the caller's earlier work."""
+        segment, _ = next(segments(order))
+        head = list(itertools.takewhile(lambda node: not is_library_call(node), segment))
+        nodes, paced, total = set(head), set(), 0
+        for upload in ready_uploads(head):
+            total += upload.nbytes
+            if upload.wait in nodes and total <= self.max_prefetch_bytes:
+                is_private = op_name(upload.source) == PACK
+                # The promise is about the caller's inputs, not about what autograd hands to backward.
+                is_ready = is_private or (self.inputs_are_ready and not in_backward)
+                upload.node.update_arg(7, "always" if is_ready else "if-pageable")
+                upload.node.update_arg(8, upload.device not in paced)
+                paced.add(upload.device)
 
     def _remarks(self, graph: fx.Graph, transfers: list[Transfer]) -> Iterator[Remark]:
         calls_before, calls = {}, 0
@@ -103,47 +133,10 @@ class OverlapTransfers(Pass):
             what = f"the {transfer.direction} of {transfer.nbytes:,} bytes"
             if beside := calls_before[transfer.wait] - calls_before[transfer.node]:
                 yield self.applied(transfer.node, f"{what} runs beside {beside} library call(s)")
+            elif lead := transfer.node.args[7]:
+                unless = "" if lead == "always" else ", unless it is pinned and inputs_are_ready is not set"
+                yield self.applied(transfer.node, f"{what} runs beside the previous call{unless}")
             elif transfer.nbytes > self.max_prefetch_bytes:
                 yield self.declined(transfer.node, f"{what} exceeds max_prefetch_bytes")
             else:
                 yield self.declined(transfer.node, f"{what} has no independent library call within reach")
-
-
-def _release_download_sources(graph: fx.Graph, budget: int) -> None:
-    """A download holds its source until its wait, so past the budget the GPU waits for the oldest."""
-    held: deque[Transfer] = deque()
-    waited: dict[fx.Node | None, int] = {}
-    total = 0
-    for node in list(graph.nodes):
-        total -= waited.pop(node, 0)
-        transfer = transfer_at(node)
-        if not transfer or transfer.direction != "download" or not transfer.wait:
-            continue
-        while held and total + transfer.nbytes > budget:
-            oldest = held.popleft()
-            if (wait := oldest.wait) in waited:
-                total -= waited.pop(wait)
-                early = insert_call(
-                    ops.wait_transfer, oldest.node, oldest.source, False, before=node, like=wait
-                )
-                assert wait is not None
-                late = (
-                    insert_call(ops.wait_on_host, early, oldest.device, before=wait)
-                    if is_host_wait(wait)
-                    else early
-                )
-                replace(wait, late)
-        held.append(transfer)
-        waited[transfer.wait] = transfer.nbytes
-        total += transfer.nbytes
-
-
-def _finish_uploads(graph: fx.Graph, awaited: set[fx.Node]) -> None:
-    """The source of a blocking upload may be overwritten by the caller, or by the next barrier."""
-    for segment, barrier in list(segments(graph.nodes)):
-        by_device: dict[torch.device, list[Transfer]] = {}
-        for upload in filter(None, (transfer_at(node) for node in segment if node in awaited)):
-            by_device.setdefault(upload.device, []).append(upload)
-        for device, uploads in by_device.items():
-            sources = list(dict.fromkeys(upload.source for upload in uploads))
-            insert_call(ops.finish_uploads, sources, device, before=barrier, like=uploads[-1].node)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fxpasses.analysis.cost import DeviceProfile, is_library_call
+from fxpasses.analysis.cost import is_library_call, kernel_time
 from fxpasses.analysis.effects import Effect, effect_of
 from fxpasses.analysis.nodes import op_name, tensors_of
+from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.transfers import WAITS, Transfer, transfer_at
 
 from .ordering import Sequencer, segments
@@ -24,7 +25,7 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
     So weights of even size stay one call ahead, whichever of copy and compute is the slower.
     """
     sequencer = Sequencer(segment)
-    uploads = deque(_movable_uploads(segment, budget))
+    uploads = deque(upload for upload in ready_uploads(segment) if upload.nbytes <= budget)
     consumers = _consumers(segment)
     calls_before, latest_start = _deadlines(segment, consumers, uploads, profile)
     in_flight: dict[fx.Node | None, tuple[int, float]] = {}
@@ -39,7 +40,7 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
         prefetched += upload.nbytes
 
     for node in segment:
-        duration = profile.kernel_time(node)
+        duration = kernel_time(node, profile)
         if uploads and node is uploads[0].node:
             begin(uploads.popleft())
         elif node in in_flight:
@@ -60,14 +61,13 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
     return sequencer.order
 
 
-def _movable_uploads(segment: list[fx.Node], budget: int) -> Iterator[Transfer]:
-    """Those that fit the budget, and whose source the host can make without waiting for anything."""
+def ready_uploads(segment: list[fx.Node]) -> Iterator[Transfer]:
+    """Those whose source the host can make without waiting for anything."""
     held: set[fx.Node] = set()
     for node in segment:
         is_held = not held.isdisjoint(node.all_input_nodes)
         transfer = transfer_at(node)
-        is_movable = transfer and transfer.direction == "upload" and transfer.wait and not is_held
-        if transfer and is_movable and transfer.nbytes <= budget:
+        if transfer and transfer.direction == "upload" and transfer.wait and not is_held:
             yield transfer
         on_device = any(tensor.is_cuda for tensor in tensors_of(node))
         is_fixed = on_device or op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
@@ -96,7 +96,7 @@ def _deadlines(
     calls, work = 0, 0.0
     for node in segment:
         calls_before[node], needed_at[node] = calls, work
-        calls, work = calls + (node in consumers), work + profile.kernel_time(node)
+        calls, work = calls + (node in consumers), work + kernel_time(node, profile)
     latest_start, following = {}, float("inf")
     for upload in reversed(uploads):
         following = min(following, needed_at[upload.node]) - profile.copy_time(upload.nbytes)

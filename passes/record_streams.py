@@ -14,6 +14,7 @@ from fxpasses.analysis.user_streams import annotated_stream, has_streams, uses_s
 from . import ops, stream_order
 from .base import Pass
 from .editing import insert_call, replace
+from .options import check_flag
 from .remarks import Remark
 
 
@@ -46,8 +47,7 @@ class RecordStreams(Pass):
     insert_waits: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.insert_waits, bool):
-            raise ValueError(f"insert_waits must be True or False, not {self.insert_waits!r}")
+        check_flag(self, "insert_waits")
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         if not uses_streams(graph):

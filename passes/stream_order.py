@@ -24,10 +24,10 @@ from fxpasses.analysis.user_streams import STREAM_NOTE, Streams, annotated_strea
 
 from . import ops
 from .editing import insert_call, reorder
+from .ordering import MADE_IN_PLACE
 from .torch_internals import inductor_config
 
 _EPOCH = "fxpasses_epoch"
-_MADE_IN_PLACE = ("scatter", "index_put", "auto_functionalized_v2")
 
 
 def has_work(graph: fx.Graph) -> bool:
@@ -148,7 +148,7 @@ def _shield_mutated_inputs(graph: fx.Graph) -> None:
     """torch 2.11 writes into a mutated input even what the program wrote into a clone of it."""
     for write_back in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         target, written = write_back.args[0], ancestors([write_back])
-        if any(user not in written and op_name(user).endswith(_MADE_IN_PLACE) for user in target.users):
+        if any(user not in written and op_name(user).endswith(MADE_IN_PLACE) for user in target.users):
             insert_call(ops.keep_alive, target, before=write_back)
 
 

@@ -280,3 +280,36 @@ def old_values_read_by_a_fused_kernel(d1, d2, p):
 def download_between_matmuls(p1, p2, d):
     product = (p1.to("cuda", non_blocking=True) @ d).cpu()
     return p2.to("cuda", non_blocking=True) @ d, product @ product
+
+
+def _features(source):
+    """Of several dtypes and layouts, with odd lengths, an empty one and a 0-d one."""
+    return [*source[:8, :7], source[:3].t(), source[:0], source[1, 2], source.view(2, 2, -1).permute(2, 0, 1)]
+
+
+@program
+def many_small_uploads(h, p, d):
+    uploaded = [feature.to("cuda", non_blocking=True) for feature in (*_features(h), *_features(p))]
+    uploaded += [
+        h.view(torch.int16)[0, :5].cuda(),
+        h.view(torch.int64)[1, :3].cuda(),
+        h.view(torch.uint8)[2].cuda(),
+    ]
+    return sum(feature.float().cos().sum() for feature in uploaded[:-3]) + d, [x // 2 for x in uploaded[-3:]]
+
+
+@program
+def many_small_uploads_returned_and_mutated(h):
+    uploaded = [feature.cuda() for feature in _features(h)]
+    uploaded[0][2:4] = 1.0
+    return uploaded[:7], [feature * 2 for feature in uploaded[7:]]
+
+
+@program
+def many_small_downloads(d):
+    return [feature.cpu() for feature in _features(d @ d)], d.argmax(0).cpu(), (d > 0).cpu()
+
+
+@program
+def many_small_trained_uploads(h_g, d):
+    return sum((row.cuda() * d).tanh() for row in (*h_g, h_g[0, :1], h_g[1, :1]))

@@ -9,7 +9,15 @@ from typing import Any, ClassVar
 from torch import fx
 
 from fxpasses.analysis.nodes import Stage, stage_of
-from fxpasses.passes import LowerTransfers, OverlapTransfers, Pass, PropagateStrides, RecordStreams, Remark
+from fxpasses.passes import (
+    CoalesceTransfers,
+    LowerTransfers,
+    OverlapTransfers,
+    Pass,
+    PropagateStrides,
+    RecordStreams,
+    Remark,
+)
 from fxpasses.passes.base import on_graph_or_module
 from fxpasses.passes.switches import config, kebab_case, pass_names
 from fxpasses.passes.torch_internals import CustomGraphPass
@@ -44,8 +52,8 @@ class _Foreign(Pass):
 class Pipeline(CustomGraphPass):
     """Runs passes in order, each at the stages it declares. It is itself an Inductor custom pass.
 
-    >>> [each.name for each in default_pipeline()]
-    ['propagate-strides', 'lower-transfers', 'overlap-transfers', 'record-streams']
+    >>> print(*(each.name for each in default_pipeline()))
+    propagate-strides lower-transfers coalesce-transfers overlap-transfers record-streams
     """
 
     def __init__(self, passes: Iterable[Pass | Callable[[fx.Graph], Any]]) -> None:
@@ -77,7 +85,9 @@ class Pipeline(CustomGraphPass):
 
 
 def default_pipeline() -> Pipeline:
-    return Pipeline([PropagateStrides(), LowerTransfers(), OverlapTransfers(), RecordStreams()])
+    return Pipeline(
+        [PropagateStrides(), LowerTransfers(), CoalesceTransfers(), OverlapTransfers(), RecordStreams()]
+    )
 
 
 def configured(

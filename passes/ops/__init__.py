@@ -6,6 +6,7 @@ from .definitions import (
     finish_uploads,
     keep_alive,
     leave_stream,
+    pack,
     record_stream,
     start_transfer,
     stream_boundary,
@@ -13,6 +14,7 @@ from .definitions import (
     sync,
     transfer,
     transfer_,
+    unpack,
     wait_on_host,
     wait_transfer,
 )
@@ -22,6 +24,7 @@ __all__ = [
     "finish_uploads",
     "keep_alive",
     "leave_stream",
+    "pack",
     "record_stream",
     "start_transfer",
     "stream_boundary",
@@ -29,6 +32,7 @@ __all__ = [
     "sync",
     "transfer",
     "transfer_",
+    "unpack",
     "wait_on_host",
     "wait_transfer",
 ]

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxpasses.analysis.torch_internals import without_guards
 
-from . import runtime, stream_runtime
+from . import packing, runtime, stream_runtime
 
 _library = torch.library.Library("fxpasses", "DEF")
 
@@ -16,9 +16,8 @@ _library = torch.library.Library("fxpasses", "DEF")
 def _define(schema: str, fake: Callable[..., Any], *, after_autograd: bool = True) -> Any:
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
-    _library.impl(
-        name, getattr(runtime, name, None) or getattr(stream_runtime, name), "CompositeExplicitAutograd"
-    )
+    kernel = next(vars(module)[name] for module in (runtime, packing, stream_runtime) if name in vars(module))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxpasses::{name}", fake, lib=_library)
     if after_autograd:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -33,6 +32,23 @@ def _moved(source: torch.Tensor, device: torch.device, *flags: Any) -> torch.Ten
 
 def _same(target: torch.Tensor, *rest: Any) -> torch.Tensor:
     return torch.ops.aten.alias.default(target)
+
+
+def _packed(sources: list[torch.Tensor], *rest: Any) -> torch.Tensor:
+    nbytes = torch.sym_sum([source.numel() * source.itemsize + packing.ALIGNMENT for source in sources])
+    return sources[0].new_empty(nbytes, dtype=torch.uint8)
+
+
+def _unpacked(
+    buffer: torch.Tensor, sizes: list[Any], counts: list[int], dtypes: list[str], copied: Any
+) -> Any:
+    # Not as views: their offsets would be sums over all the sizes before, which only the run works out.
+    kinds = [getattr(torch, name) for name, count in zip(dtypes, counts, strict=True) for _ in range(count)]
+    steps = [packing.ALIGNMENT // dtype.itemsize for dtype in kinds]
+    return [
+        buffer.new_empty((size + step - 1) // step * step, dtype=dtype)
+        for size, step, dtype in zip(sizes, steps, kinds, strict=True)
+    ]
 
 
 def _nothing(*args: Any) -> None:
@@ -51,15 +67,25 @@ transfer_ = _define(
     after_autograd=False,
 )
 # `budget`: the most bytes that this thread may have uploaded ahead of their waits.
+# `chunk`: if not 0, a larger pageable upload goes through pinned chunks of this many bytes.
+# `lead`: "always" or "if-pageable" for an upload that need not wait for the caller's earlier work.
+# `paces`: the first such upload. A call that runs ahead waits until the call before the last is over.
 start_transfer = _define(
-    "start_transfer(Tensor source, Device device, bool non_blocking, bool pin, bool copy_stream, int budget)"
-    " -> Tensor",
+    "start_transfer(Tensor source, Device device, bool non_blocking, bool pin, bool copy_stream, int budget,"
+    " int chunk=0, str lead='', bool paces=False) -> Tensor",
     _moved,
 )
 wait_transfer = _define("wait_transfer(Tensor(a) target, Tensor source, bool on_host) -> Tensor(a)", _same)
 # For a copy whose event is gone: the host waits for the device's current stream, which has it.
 wait_on_host = _define("wait_on_host(Tensor(a) target, Device device) -> Tensor(a)", _same)
 finish_uploads = _define("finish_uploads(Tensor[] sources, Device device) -> ()", _nothing)
+
+# `counts`, `dtypes`, `copied`: one for each section. `are_ready`: no download into a source is queued.
+pack = _define("pack(Tensor[] sources, int[] counts, Device gpu, bool are_ready) -> Tensor", _packed)
+unpack = _define(
+    "unpack(Tensor(a) buffer, SymInt[] sizes, int[] counts, str[] dtypes, bool[] copied) -> Tensor(a)[]",
+    _unpacked,
+)
 
 sync = _define("sync(str method, str target, str? other) -> ()", _nothing)
 enter_stream = _define("enter_stream(str stream) -> ()", _nothing)

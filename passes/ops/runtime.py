@@ -1,11 +1,13 @@
 """What the transfer ops do when they run.
 
 Every buffer belongs to the caller's stream, and a copy stream only borrows it from a start to its
-wait. So no `record_stream` is needed, and the allocator keeps one pool.
+wait. So no `record_stream` is needed, and the allocator keeps one pool. Only an upload that runs
+ahead of the caller's earlier work takes its block from the copy stream.
 """
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -14,12 +16,15 @@ _own_streams: dict[tuple[int, str], torch.Stream] = {}
 _flights: dict[int, "_Flight"] = {}
 
 
-class _Prefetched(threading.local):
+class Prefetched(threading.local):
     def __init__(self) -> None:
         self.sizes: dict[int, int] = {}
+        # For each device, the caller's work before the last upload that ran ahead of it.
+        self.last_paced: dict[int, torch.Event] = {}
+        self.is_new_call = False
 
 
-_prefetched = _Prefetched()
+_prefetched = Prefetched()
 
 
 def own_stream(device: torch.device, purpose: str) -> torch.Stream:
@@ -38,13 +43,14 @@ def make_current(stream: torch.Stream) -> None:
 class _Flight:
     """One copy, from its start to its wait."""
 
-    __slots__ = ("_caller", "_done", "_ledger", "_ready", "_source", "_stream", "_target")
+    __slots__ = ("_caller", "_chunk", "_done", "_ledger", "_ready", "_source", "_stream", "_target")
 
-    def __init__(self, target: torch.Tensor, source: torch.Tensor, caller: torch.Stream) -> None:
+    def __init__(self, target: torch.Tensor, source: torch.Tensor, caller: torch.Stream, chunk: int) -> None:
         key = id(target)
         # An exception can drop the target before its wait, while a copy stream still uses both blocks.
         self._target = weakref.ref(target, lambda _: _flights.pop(key).land(key))
         self._source, self._caller, self._stream = source, caller, caller
+        self._chunk = chunk
         self._ready: torch.Event | None = None
         self._done: torch.Event | None = None
         self._ledger = _prefetched.sizes
@@ -62,10 +68,13 @@ class _Flight:
             # Not `with stream`, which keeps its state on an object that threads share.
             make_current(self._stream)
             try:
-                target.copy_(self._source, non_blocking=True)
+                _copy(target, self._source, self._chunk)
             finally:
                 make_current(self._caller)
         self._done = self._stream.record_event()
+
+    def issued_on(self, stream: torch.Stream) -> None:
+        self._stream, self._done = stream, stream.record_event()
 
     def finish(self, target: torch.Tensor, on_host: bool) -> None:
         if self._done is None:
@@ -81,14 +90,25 @@ class _Flight:
 
     def land(self, key: int) -> None:
         self._ledger.pop(key, None)
-        if self._done is not None and self._ready is not None:
+        if self._done is not None and self._stream is not self._caller:
             self._caller.wait_event(self._done)
 
 
 def start_transfer(
-    source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, budget: int
+    source: torch.Tensor,
+    device: torch.device,
+    non_blocking: bool,
+    pin: bool,
+    copy_stream: bool,
+    budget: int,
+    chunk: int = 0,
+    lead: str = "",
+    paces: bool = False,
 ) -> torch.Tensor:
     is_upload = device.type != "cpu"
+    _prefetched.is_new_call |= paces
+    if lead and source.nbytes <= budget and (lead == "always" or not source.is_pinned()):
+        return _start_ahead(source.pin_memory() if pin else source, device, chunk)
     if is_upload:
         source = source.pin_memory() if pin else source
         target = torch.empty_like(source, device=device)
@@ -98,7 +118,7 @@ def start_transfer(
         return target.copy_(source)
 
     gpu = target.device if is_upload else source.device
-    flight = _Flight(target, source, torch.accelerator.current_stream(gpu))
+    flight = _Flight(target, source, torch.accelerator.current_stream(gpu), chunk)
     if copy_stream:
         flight.move_to(own_stream(gpu, "upload" if is_upload else "download"))
     if copy_stream and is_upload:
@@ -113,6 +133,45 @@ def start_transfer(
             return target
     flight.issue(target)
     return target
+
+
+def _start_ahead(source: torch.Tensor, device: torch.device, chunk: int) -> torch.Tensor:
+    """Beside the caller's earlier work, so the target cannot be a block that this work may still use."""
+    caller, stream = torch.accelerator.current_stream(device), own_stream(device, "upload")
+    if _prefetched.is_new_call:
+        _prefetched.is_new_call = False
+        if previous := _prefetched.last_paced.get(caller.device_index):
+            previous.synchronize()
+        _prefetched.last_paced[caller.device_index] = caller.record_event()
+    make_current(stream)
+    try:
+        target = torch.empty_like(source, device=device)
+        _copy(target, source, chunk)
+    finally:
+        make_current(caller)
+    target.record_stream(caller)
+    _Flight(target, source, caller, chunk).issued_on(stream)
+    return target
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, chunk: int) -> None:
+    is_large = 0 < chunk < source.nbytes and source.is_cpu and source.stride() == target.stride()
+    if is_large and not source.is_pinned():
+        upload_in_chunks(target, source, chunk)
+    else:
+        target.copy_(source, non_blocking=True)
+
+
+def upload_in_chunks(target: torch.Tensor, source: torch.Tensor, chunk: int) -> None:
+    """torch's threads fill one pinned chunk while the link carries the one before. Both tensors are dense."""
+    stream = torch.accelerator.current_stream(target.device)
+    length, in_flight = max(chunk // source.itemsize, 1), deque[torch.Event]()
+    targets, sources = (tensor.as_strided([tensor.numel()], [1]).split(length) for tensor in (target, source))
+    for target_part, source_part in zip(targets, sources, strict=True):
+        if len(in_flight) == 2:
+            in_flight.popleft().synchronize()
+        target_part.copy_(source_part.pin_memory(), non_blocking=True)
+        in_flight.append(stream.record_event())
 
 
 def wait_transfer(target: torch.Tensor, source: torch.Tensor, on_host: bool) -> torch.Tensor:

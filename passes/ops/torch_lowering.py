@@ -62,7 +62,7 @@ def _plain_copy(source: Any, device: torch.device, non_blocking: bool) -> Any:
 
 
 def _start(
-    source: Any, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, budget: int
+    source: Any, device: torch.device, non_blocking: bool, pin: bool, copy_stream: bool, *plan: Any
 ) -> Any:
     if _is_inductors_own(device, non_blocking, pin, copy_stream):
         target = _plain_copy(source, device, non_blocking)
@@ -71,7 +71,7 @@ def _start(
         return target
     source = ir.ExternKernel.realize_input(_packed(source))
     _keep_from_reuse(source)
-    target = call_in_order(ops.start_transfer, source, device, non_blocking, pin, copy_stream, budget)
+    target = call_in_order(ops.start_transfer, source, device, non_blocking, pin, copy_stream, *plan)
     _sources.setdefault(V.graph, {})[target.get_name()] = source
     _keep_from_reuse(target)
     _own_allocation(target)
@@ -154,6 +154,21 @@ def _is_idle(node: fx.Node, operands_in_target: int) -> bool:
     return node.target is ops.transfer_ or (is_write_back and operands_in_target == len(node.all_input_nodes))
 
 
+def _pack(sources: list[Any], *layout: Any) -> Any:
+    buffer = call_in_order(ops.pack, sources, *layout)
+    _own_allocation(buffer)
+    return buffer
+
+
+def _unpack(buffer: Any, *layout: Any) -> list[Any]:
+    results = [ir.TensorBox.create(view) for view in ir.FallbackKernel.create(ops.unpack, buffer, *layout)]
+    for result in results:
+        _own_allocation(result)
+        # A result of the graph that took one over would share the whole buffer's storage.
+        V.graph.never_reuse_buffers.add(result.get_name())
+    return results
+
+
 def _finish_uploads(sources: list[Any], device: torch.device) -> None:
     call_in_order(ops.finish_uploads, sources, device, blocks_the_host=True)
 
@@ -165,6 +180,8 @@ _LOWERINGS: dict[Any, Any] = {
     ops.wait_transfer: _wait,
     ops.wait_on_host: _wait_on_host,
     ops.finish_uploads: _finish_uploads,
+    ops.pack: _pack,
+    ops.unpack: _unpack,
 }
 for _op, _lowering in _LOWERINGS.items():
     lowering.register_lowering(_op, type_promotion_kind=None)(_lowering)

@@ -85,3 +85,16 @@ def test_the_virtual_gpu_leaves_the_real_one_alone():
     assert gpu.hazards == []
     assert torch.cuda.get_device_properties(0).name == properties.name
     assert_matches_eager(torch.compile(function, backend="fxpasses", options=OVERLAPPED), function)
+
+
+@pytest.mark.parametrize("name", ["pageable_layers", "streamed_layers", "many_small_uploads"])
+def test_calls_queued_far_ahead_are_right(name):
+    function = PROGRAMS[name]
+    profile = fxpasses.analysis.DeviceProfile(staging_chunk_bytes=100)
+    options = OVERLAPPED | {"fxpasses.inputs_are_ready": True, "fxpasses.profile": profile}
+    compiled = torch.compile(function, backend="fxpasses", fullgraph=True, options=options)
+    batches = [arguments(function, seed=seed) for seed in range(12)]
+    compiled(*batches[0])
+    results = [with_delays(compiled, [torch.cuda.current_stream()])(*batch) for batch in batches]
+    assert not runtime._flights
+    torch.testing.assert_close(results, [function(*batch) for batch in batches], rtol=1e-3, atol=1e-3)

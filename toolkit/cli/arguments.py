@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fxpasses.virtual.cards import CARDS
 
+from .calibrating import calibrate_to
 from .checking import check_script
 from .demo import demo_model
 from .emitting import emit_and_report, load_factory
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             ours, rest = args.script[:split], args.script[split + 1 :]
             command = [word for word in ours if word != "--json"] + rest
             return check_script(command, args.devices, args.json or "--json" in ours)
+        if args.command == "calibrate":
+            return calibrate_to(args.out)
         factory = demo_model if args.command == "demo" else load_factory(args.factory)
         return emit_and_report(factory, args.out, args.arch, args.dynamic, args.backward, not args.no_check)
     except CommandError as error:
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fxpasses", description="None of these commands needs a GPU.")
+    parser = argparse.ArgumentParser(prog="fxpasses", description="Only `calibrate` needs a GPU.")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="take a built-in model with host weights to CUDA code")
     emit = commands.add_parser("emit", help="do the same for your model")
@@ -48,4 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print a JSON report; the script prints to stderr")
     check.add_argument("--devices", type=int, default=1, help="default: %(default)s")
     check.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args]")
+    calibrate = commands.add_parser("calibrate", help="measure this GPU for the cost model")
+    calibrate.add_argument(
+        "--out", type=Path, default=Path("fxpasses-profile.json"), help="default: %(default)s"
+    )
     return parser

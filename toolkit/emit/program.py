@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from fxpasses.analysis.cost import DeviceProfile
 from fxpasses.analysis.nodes import op_name, tensors_of
+from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.source_lines import source_line
 from fxpasses.analysis.timeline import Timeline
 from fxpasses.backend import settings_for
@@ -47,8 +47,10 @@ class Program:
         """Forward's, then backward's."""
         return [kernel for kernels in self._kernels.values() for kernel in kernels]
 
-    def _timeline(self) -> Timeline:
-        return Timeline(self._wrappers[0].graph.nodes, DeviceProfile())
+    def _timeline(self, calls: int = 1) -> Timeline:
+        """Of forward, and of backward if there is one, queued back to back."""
+        nodes = [node for wrapper in self._wrappers for node in wrapper.graph.nodes]
+        return Timeline(nodes * calls, DeviceProfile())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._traced(*args, **kwargs)

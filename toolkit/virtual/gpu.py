@@ -92,7 +92,8 @@ def virtual_gpu(devices: int = 1) -> Iterator[VirtualGpu]:
     gpu = VirtualGpu(devices)
     patches: dict[Any, dict[str, Any]] = {
         VirtualGpu: {"_open": gpu},
-        runtime: {"_own_streams": {}},  # a real GPU's streams mean nothing here, nor ours there
+        # A real GPU's streams and events mean nothing here, nor ours there.
+        runtime: {"_own_streams": {}, "_prefetched": runtime.Prefetched()},
         threading.Thread: {"start": gpu._starting_observed(threading.Thread.start)},
     }
     try:

@@ -1,0 +1,26 @@
+"""Checks the options of a frozen pass, and brings them to one form."""
+
+import os
+from typing import Any
+
+from fxpasses.analysis.profile import DeviceProfile
+
+
+def check_flag(owner: Any, name: str) -> None:
+    if not isinstance(value := getattr(owner, name), bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def check_bytes(owner: Any, name: str) -> None:
+    value = getattr(owner, name)
+    if type(value) not in (int, float) or not 0 <= value < 2**63:
+        raise ValueError(f"{name} must be a number of bytes from 0 to 2**63, not {value!r}")
+    object.__setattr__(owner, name, int(value))
+
+
+def check_profile(owner: Any) -> None:
+    """A file is read now, so that cache keys cover its figures and not its name."""
+    if isinstance(owner.profile, (str, os.PathLike)):
+        object.__setattr__(owner, "profile", DeviceProfile.load(owner.profile))
+    elif not isinstance(owner.profile, DeviceProfile):
+        raise ValueError(f"profile must be a DeviceProfile or the path of one, not {owner.profile!r}")

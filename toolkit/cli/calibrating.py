@@ -1,0 +1,94 @@
+"""`fxpasses calibrate`: measures a device profile on the current GPU."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxpasses.analysis.profile import DeviceProfile
+from fxpasses.passes import ops
+from fxpasses.passes.ops.runtime import upload_in_chunks
+
+from .errors import CommandError
+
+
+def calibrate_to(path: Path) -> int:
+    if not torch.cuda.is_available():
+        raise CommandError(
+            "calibrating needs a CUDA device; without a profile, estimates for an H100 are used"
+        )
+    if not path.parent.is_dir() or path.is_dir():
+        raise CommandError(f"cannot write a file at {path}")
+    print(f"measuring {torch.cuda.get_device_name()}", flush=True)
+    profile = measure_profile()
+    profile.save(path)
+    print(*(f"  {name} {value:.3g}" for name, value in dataclasses.asdict(profile).items()), sep="\n")
+    print(f'use it with options={{"fxpasses.profile": "{path}"}}')
+    return 0
+
+
+def measure_profile(nbytes: int = 2**27, width: int = 4096, calls: int = 200) -> DeviceProfile:
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    pageable = torch.ones(nbytes, dtype=torch.uint8)
+    pinned, on_device = pageable.pin_memory(), pageable.to(gpu)
+    tiny, tiny_on_device = pinned[:16], on_device[:16]
+
+    def aside() -> None:
+        ops.wait_transfer(ops.start_transfer(tiny, gpu, True, False, True, nbytes), tiny, False)
+
+    def packed(size: int, count: int) -> Callable[[], Any]:
+        sources = list(pageable[: size * count].split(size))
+
+        def run() -> None:
+            buffer = ops.pack(sources, [count], gpu, False).to(gpu, non_blocking=True)
+            ops.unpack(buffer, [size] * count, [count], ["uint8"], [False])
+
+        return run
+
+    def upload(chunk: int) -> None:
+        upload_in_chunks(on_device, pageable, chunk) if chunk else on_device.copy_(
+            pageable, non_blocking=True
+        )
+
+    packing_time, piece = _seconds(packed(16, 2), calls), nbytes // 2048
+    return DeviceProfile(
+        link_bytes_per_second=nbytes / _seconds(lambda: on_device.copy_(pinned, non_blocking=True)),
+        memory_bytes_per_second=2 * nbytes / _seconds(on_device.clone),
+        half_flops=_flops(width, torch.bfloat16, "ieee"),
+        tf32_flops=_flops(width, torch.float32, "tf32"),
+        float_flops=_flops(width, torch.float32, "ieee"),
+        copy_latency=_seconds(lambda: tiny_on_device.copy_(tiny, non_blocking=True), calls),
+        launch_time=_seconds(lambda: pageable[:16].to(gpu, non_blocking=True), calls),
+        copy_stream_time=_seconds(aside, calls),
+        packing_time=packing_time,
+        packed_tensor_time=max(_seconds(packed(15, 256)) - packing_time, 0) / 256,
+        packed_bytes_per_second=piece * 64 / _seconds(packed(piece, 64)),
+        staging_chunk_bytes=min(
+            (0, nbytes // 32, nbytes // 8), key=lambda chunk: _seconds(lambda: upload(chunk))
+        ),
+    )
+
+
+def _flops(width: int, dtype: torch.dtype, precision: str) -> float:
+    matrix, matmul = torch.randn(width, width, dtype=dtype, device="cuda"), torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        return 2 * width**3 / _seconds(lambda: matrix @ matrix)
+    finally:
+        matmul.fp32_precision = before
+
+
+def _seconds(step: Callable[[], Any], calls: int = 5) -> float:
+    samples = []
+    for _ in range(6):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+        samples.append((time.perf_counter() - start) / calls)
+    return statistics.median(samples[1:])
