@@ -39,6 +39,10 @@ class Transfer:
     def wait(self) -> fx.Node | None:
         return next((user for user in self.node.users if op_name(user) == WAIT), None)
 
+    @property
+    def is_host_awaited(self) -> bool:
+        return self.wait is not None and is_host_wait(self.wait)
+
 
 def direction_between(source: torch.Tensor, target: torch.Tensor) -> Direction | None:
     directions: dict[tuple[str, str], Direction] = {("cpu", "cuda"): "upload", ("cuda", "cpu"): "download"}

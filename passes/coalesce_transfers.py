@@ -13,7 +13,7 @@ from fxpasses.analysis.effects import Effect, effect_of
 from fxpasses.analysis.nodes import Stage, op_name, value_of
 from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.strides import dense_order
-from fxpasses.analysis.transfers import PACK, START, Transfer, is_host_wait, transfer_at
+from fxpasses.analysis.transfers import PACK, START, Transfer, in_place_transfer_at, transfer_at
 from fxpasses.analysis.user_streams import uses_streams
 
 from . import ops
@@ -66,6 +66,7 @@ class CoalesceTransfers(Pass):
                 worthwhile.append(group)
             elif len(group) > 1:
                 yield self.declined(group[0].node, f"packing {len(group)} small copies would not pay")
+        worthwhile = _without_needed_host_waits(graph, worthwhile)
         if not worthwhile:
             return
         reorder(graph, _with_groups_together(graph, worthwhile))
@@ -104,10 +105,20 @@ class CoalesceTransfers(Pass):
         if not is_small or result.is_complex() or dense_order(result) is None:
             return False
         if transfer.direction == "upload":
-            return not is_host_wait(wait)
+            return True
         # The host unpacks, so it must be waiting anyway, and its results are not pinned.
         is_returned = any(user.op == "output" for user in wait.users)
-        return not start.args[3] and (not transfer.non_blocking or (is_host_wait(wait) and not is_returned))
+        return not start.args[3] and (not transfer.non_blocking or (transfer.is_host_awaited and not is_returned))
+
+
+def _without_needed_host_waits(graph: fx.Graph, groups: list[list[Transfer]]) -> list[list[Transfer]]:
+    """The host's wait for an upload stands for all earlier async copies, and only packed ones need none."""
+    packed = {transfer.node for group in groups for transfer in group}
+    copies = (transfer_at(node) or in_place_transfer_at(node) for node in graph.nodes if node not in packed)
+    if not any(copy and copy.non_blocking for copy in copies):
+        return groups
+    kept = ([t for t in group if t.direction == "download" or not t.is_host_awaited] for group in groups)
+    return [group for group in kept if len(group) > 1]
 
 
 def _with_groups_together(graph: fx.Graph, groups: list[list[Transfer]]) -> list[fx.Node]:

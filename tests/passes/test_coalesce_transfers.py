@@ -96,6 +96,17 @@ def test_the_sources_may_be_overwritten_at_once(gpu):
     assert gpu.hazards == []
 
 
+def test_a_large_async_upload_is_still_finished_by_a_later_blocking_one_that_is_packed(gpu):
+    def large_then_small(large, batch):
+        return large.to("cuda", non_blocking=True).sum() + total(batch[1:]) + batch[0].cuda().sum()
+
+    large, batch = torch.ones(2**15).pin_memory(), features()
+    program = fxpasses.emit(large_then_small, large, batch)
+    program(large, batch)
+    large.zero_()
+    assert "pack" in steps(program.wrapper) and gpu.hazards == []
+
+
 def coalesced(function, *args, **options):
     module = capture(function, *args, stage="post_grad")
     LowerTransfers()(module)
