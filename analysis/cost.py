@@ -1,5 +1,6 @@
 """Modelled durations of single nodes."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,13 +8,21 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from .aliases import is_view
-from .nodes import op_name, tensors_of, value_of
+from .nodes import is_on_gpu, op_name, tensors_of, value_of
 from .profile import DeviceProfile
 from .torch_internals import OpOverload, size_hint, tree_map_only
 from .transfers import hinted_bytes
 
 
-def kernel_time(node: fx.Node, profile: DeviceProfile) -> float:
+class Costs:
+    """For one graph, while its nodes change only their order. Each time is worked out once."""
+
+    def __init__(self, profile: DeviceProfile) -> None:
+        self.profile = profile
+        self.kernel_time = functools.cache(functools.partial(_kernel_time, profile=profile))
+
+
+def _kernel_time(node: fx.Node, profile: DeviceProfile) -> float:
     """Zero for a node that is free, is on the host, or fuses into its readers' kernel."""
     results = tensors_of(node)
     if not results or not _is_device_op(node):
@@ -38,13 +47,13 @@ def _flop_rate(dtype: torch.dtype, profile: DeviceProfile) -> float:
 
 def is_library_call(node: fx.Node) -> bool:
     """A matmul, convolution or attention on a GPU. Inductor fuses nothing across these."""
-    return _is_device_op(node) and node.target.overloadpacket in flop_registry  # type: ignore[union-attr]
+    return getattr(node.target, "overloadpacket", None) in flop_registry and _is_device_op(node)
 
 
 def _is_device_op(node: fx.Node) -> bool:
     if not isinstance(node.target, OpOverload) or node.target.namespace == "fxpasses":
         return False
-    return op_name(node) != "prims::device_put" and any(tensor.is_cuda for tensor in tensors_of(node))
+    return op_name(node) != "prims::device_put" and is_on_gpu(node)
 
 
 def _is_stored(node: fx.Node) -> bool:

@@ -12,6 +12,7 @@ from torch import fx
 from .accesses import Access, accesses_of
 from .blocking import blocks_the_host
 from .nodes import argument, op_name, tensors_of, value_of
+from .torch_internals import device_of
 from .transfers import FINISH_UPLOADS, WAIT, WAIT_ON_HOST, is_host_wait, transfer_at
 from .user_streams import Streams, Sync, current, has_streams
 
@@ -90,12 +91,14 @@ class HappensBefore:
         assert node is not None
         if step.lane != HOST and blocks_the_host(node):
             self.add_step(node, HOST, [step])
-        for device in {tensor.device for tensor in tensors_of(node) if has_streams(tensor)}:
+        for device in {device_of(tensor) for tensor in tensors_of(node) if has_streams(tensor)}:
             if (lane := self.lane_at(node, device)) != step.lane and node not in self._events:
                 self.add_step(node, lane, [step])
 
     def _work(self, node: fx.Node, accesses: list[Access]) -> Step:
-        devices = list(dict.fromkeys(access.view.device for access in accesses if has_streams(access.view)))
+        devices = list(
+            dict.fromkeys(device_of(access.view) for access in accesses if has_streams(access.view))
+        )
         if not devices:
             return self.add_step(node, HOST)
         # torch copies between devices on the source's stream, with a barrier each way against the target's.

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
-from .torch_internals import OpOverload, OpOverloadPacket, has_pytree_signature, tree_leaves
+from .torch_internals import OpOverload, OpOverloadPacket, device_of, has_pytree_signature, tree_leaves
 
 Stage = Literal["pre_grad", "joint", "post_grad"]
 STAGES: tuple[Stage, ...] = ("pre_grad", "joint", "post_grad")
@@ -39,8 +39,14 @@ def tensor_of(node: Any) -> torch.Tensor | None:
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     value = value_of(node)
-    leaves = tree_leaves(value) if isinstance(value, (list, tuple, dict)) else [value]
+    if isinstance(value, torch.Tensor):
+        return [value]
+    leaves = tree_leaves(value) if isinstance(value, (list, tuple, dict)) else []
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def is_on_gpu(node: fx.Node) -> bool:
+    return any(device_of(tensor).type == "cuda" for tensor in tensors_of(node))
 
 
 def op_name(node: fx.Node) -> str:

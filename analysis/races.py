@@ -16,6 +16,7 @@ from .hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
 from .nodes import op_name, tensor_of, tensors_of
 from .overlap import overlaps, view_key
 from .source_lines import SourceLine, source_line
+from .torch_internals import device_of
 from .transfers import PACK, transfer_at
 from .user_streams import Streams, current, has_streams
 
@@ -124,8 +125,8 @@ class StreamAnalysis:
         if result is None:
             return
         if has_streams(result):
-            is_input = node.op in ("placeholder", "get_attr")
-            lane = current(result.device) if is_input else self.order.lane_at(maker, result.device)
+            device, is_input = device_of(result), node.op in ("placeholder", "get_attr")
+            lane = current(device) if is_input else self.order.lane_at(maker, device)
         inherited = self.order.latest(lane) if lane and only_allocates(node) else None
         self._storages[node] = Storage(node, lane, inherited, node)
 

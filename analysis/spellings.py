@@ -39,10 +39,11 @@ class Spelling:
 def spelling_at(node: fx.Node) -> Spelling | None:
     """None also for a `.to` that stays on its device, which may return its input."""
     kind = _KINDS.get(op_name(node))
-    result = tensor_of(node)
+    if kind is None or (result := tensor_of(node)) is None:
+        return None
     operands = [operand for operand in (*node.args, *node.kwargs.values()) if tensor_of(operand) is not None]
     position = 1 if kind in ("copy_", "copy") else 0
-    if kind is None or result is None or len(operands) <= position:
+    if len(operands) <= position:
         return None
     source = operands[position]
     assert isinstance(source, fx.Node)

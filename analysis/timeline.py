@@ -7,9 +7,8 @@ from typing import Literal
 
 from torch import fx
 
-from .cost import kernel_time
+from .cost import Costs
 from .nodes import argument, op_name, value_of
-from .profile import DeviceProfile
 from .transfers import FINISH_UPLOADS, PACK, WAITS, hinted_bytes, is_host_wait, transfer_at
 
 Stream = Literal["compute", "upload", "download"]
@@ -27,12 +26,12 @@ class Span:
 class Timeline:
     """Modelled times in seconds. With `is_pageable`, leading uploads need no promise to run ahead."""
 
-    def __init__(self, nodes: Iterable[fx.Node], profile: DeviceProfile, is_pageable: bool = False) -> None:
+    def __init__(self, nodes: Iterable[fx.Node], costs: Costs, is_pageable: bool = False) -> None:
         self._is_pageable = is_pageable
         self.spans: list[Span] = []
         self.host = 0.0
         self.free_at: dict[Stream, float] = defaultdict(float)
-        self._profile = profile
+        self._costs = costs
         self._arrivals: dict[fx.Node, float] = {}
         for node in nodes:
             self.play(node)
@@ -45,7 +44,7 @@ class Timeline:
         return sum(span.end - span.start for span in self.spans if span.kind in kinds)
 
     def play(self, node: fx.Node) -> None:
-        profile, name = self._profile, op_name(node)
+        profile, name = self._costs.profile, op_name(node)
         if transfer := transfer_at(node):
             aside = transfer.on_copy_stream
             self.host += profile.copy_stream_time if aside else profile.launch_time
@@ -65,7 +64,7 @@ class Timeline:
             self.host += profile.time_to_pack(len(argument(node, 0, "sources")), hinted_bytes(value_of(node)))
         elif name == FINISH_UPLOADS:
             self.host = max(self.host, self.free_at["upload"])
-        elif duration := kernel_time(node, profile):
+        elif duration := self._costs.kernel_time(node):
             self.host += profile.launch_time
             self._queue(node, "kernel", "compute", duration)
 
@@ -84,9 +83,9 @@ class Timeline:
         return start + duration
 
 
-def seconds_per_call(nodes: list[fx.Node], profile: DeviceProfile) -> float:
+def seconds_per_call(nodes: list[fx.Node], costs: Costs) -> float:
     """What a second call adds, when it is queued right behind the first."""
-    timeline = Timeline(nodes, profile, is_pageable=True)
+    timeline = Timeline(nodes, costs, is_pageable=True)
     first = timeline.total
     for node in nodes:
         timeline.play(node)

@@ -57,6 +57,11 @@ def without_guards(*values: Any) -> AbstractContextManager[None]:
     return shape_env.suppress_guards() if shape_env else nullcontext()
 
 
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """A fake tensor's `device` and `is_cuda` go through the dispatcher, which is ten times slower."""
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+
+
 def storage_key(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 

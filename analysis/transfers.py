@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from .nodes import argument, op_name, tensors_of, value_of
-from .torch_internals import size_hint
+from .torch_internals import device_of, size_hint
 
 Direction = Literal["upload", "download"]
 
@@ -46,7 +46,7 @@ class Transfer:
 
 def direction_between(source: torch.Tensor, target: torch.Tensor) -> Direction | None:
     directions: dict[tuple[str, str], Direction] = {("cpu", "cuda"): "upload", ("cuda", "cpu"): "download"}
-    return directions.get((source.device.type, target.device.type))
+    return directions.get((device_of(source).type, device_of(target).type))
 
 
 def hinted_bytes(tensor: torch.Tensor) -> int:
@@ -65,7 +65,7 @@ def transfer_at(node: fx.Node) -> Transfer | None:
         node=node,
         source=source,
         direction=direction,
-        device=target.device if direction == "upload" else value_of(source).device,
+        device=device_of(target if direction == "upload" else value_of(source)),
         non_blocking=argument(node, 2, "non_blocking", False),
         on_copy_stream=name == START and argument(node, 4, "copy_stream", False),
         runs_ahead=name == START and argument(node, 7, "lead", "") == "always",

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .nodes import op_name, tensors_of, unwrapped, value_of
-from .torch_internals import CURRENT_STREAM_INDEX, live_stream_or_event
+from .torch_internals import CURRENT_STREAM_INDEX, device_of, live_stream_or_event
 
 STREAM_DEVICES = ("cuda", "xpu", "mtia")
 SYNC = "fxpasses::sync"
@@ -36,7 +36,7 @@ def current(device: torch.device) -> str:
 
 
 def has_streams(tensor: torch.Tensor) -> bool:
-    return tensor.device.type in STREAM_DEVICES
+    return device_of(tensor).type in STREAM_DEVICES
 
 
 def annotated_stream(node: fx.Node) -> int | str | None:

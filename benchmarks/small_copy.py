@@ -15,6 +15,8 @@ def example() -> Example:
 
 
 def workload() -> Workload:
-    return Workload(
-        "4 KiB, pinned, and one matmul", compiled_variants(model, *example().args), calls_per_sample=200
-    )
+    x, weight = example().args
+    landing = x.cuda()
+    by_hand = {"by hand": lambda: (landing.copy_(x, non_blocking=True) @ weight).relu_()}
+    variants = compiled_variants(model, x, weight) | by_hand
+    return Workload("4 KiB, pinned, and one matmul", variants, calls_per_sample=200)

@@ -1,6 +1,8 @@
 """24 bf16 layers whose weights stay in pinned host memory."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -37,24 +39,42 @@ def example(compute_per_copy: float = 1.0, trains: bool = False) -> Example:
     return Example(training_model if trains else model, (x.requires_grad_(trains), weights))
 
 
+def layer_backward(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (gradient * (F.linear(x, weight).abs() < 1)) @ weight
+
+
 class DoubleBuffered:
     def __init__(self, weights: list[torch.Tensor]) -> None:
         self.weights, self.stream = weights, torch.cuda.Stream()
-        self.layer = torch.compile(layer, dynamic=False)
+        self.layer, self.layer_backward = (torch.compile(f, dynamic=False) for f in (layer, layer_backward))
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def uploaded(self, weights: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         main = torch.cuda.current_stream()
-        buffers = [torch.empty_like(self.weights[0], device="cuda") for _ in range(2)]
+        buffers = [torch.empty_like(weights[0], device="cuda") for _ in range(2)]
         free = [main.record_event()] * 2
-        for index, weight in enumerate(self.weights):
+        for index, weight in enumerate(weights):
             slot = index % 2
             self.stream.wait_event(free[slot])
             with torch.cuda.stream(self.stream):
                 buffers[slot].copy_(weight, non_blocking=True)
             main.wait_stream(self.stream)
-            x = self.layer(x, buffers[slot])
+            yield buffers[slot]
             free[slot] = main.record_event()
+
+    def infer(self, x: torch.Tensor) -> torch.Tensor:
+        for weight in self.uploaded(self.weights):
+            x = self.layer(x, weight)
         return x
+
+    def train(self, x: torch.Tensor) -> tuple[torch.Tensor]:
+        """Like checkpointing, it keeps each layer's input and computes the rest again."""
+        weights, inputs = self.uploaded([*self.weights, *reversed(self.weights)]), [x.detach()]
+        for weight in itertools.islice(weights, len(self.weights)):
+            inputs.append(self.layer(inputs[-1], weight))
+        gradient = inputs.pop() * 2
+        for weight in weights:
+            gradient = self.layer_backward(gradient, inputs.pop(), weight)
+        return (gradient / x.numel(),)
 
 
 @functools.cache
@@ -88,7 +108,8 @@ def workload(compute_per_copy: float = 1.0, trains: bool = False) -> Workload:
 
     return Workload(
         description,
-        compiled_variants(model, x, weights) | {"by hand": functools.partial(DoubleBuffered(weights), x)},
+        compiled_variants(model, x, weights)
+        | {"by hand": functools.partial(DoubleBuffered(weights).infer, x)},
         {"copy": copy_only, "compute": lambda: compute_only(x, resident)},
         summarise=summarise,
     )
@@ -107,6 +128,7 @@ def _training(
     compute_only = torch.compile(training_model, dynamic=False)
     return Workload(
         f"{description}, forward and backward",
-        {name: step(forward) for name, forward in compiled_variants(training_model, x, weights).items()},
+        {name: step(forward) for name, forward in compiled_variants(training_model, x, weights).items()}
+        | {"by hand": functools.partial(DoubleBuffered(weights).train, x)},
         {"copy": lambda: (copy_only(), copy_only()), "compute": step(lambda: compute_only(x, resident))},
     )

@@ -8,7 +8,7 @@ from torch import fx
 from fxpasses.analysis.hazard import Hazard
 from fxpasses.analysis.nodes import tensors_of, value_of
 from fxpasses.analysis.races import StreamAnalysis
-from fxpasses.analysis.torch_internals import shape_env_of
+from fxpasses.analysis.torch_internals import device_of, shape_env_of
 from fxpasses.analysis.user_streams import annotated_stream, uses_streams
 
 
@@ -53,7 +53,7 @@ def _hazards(graph: fx.Graph) -> list[Hazard]:
     state = [(node, node.target, node.args, node.kwargs, annotated_stream(node)) for node in graph.nodes]
     known = vars(graph).get("_fxpasses_hazards")
     if not known or len(known[0]) != len(state) or not all(map(_is_same, known[0], state)):
-        devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
+        devices = {device_of(tensor) for node in graph.nodes for tensor in tensors_of(node)}
         can_race = len(devices) > 1 or uses_streams(graph)
         known = vars(graph)["_fxpasses_hazards"] = state, StreamAnalysis(graph).hazards() if can_race else []
     return known[1]

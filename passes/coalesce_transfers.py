@@ -108,7 +108,9 @@ class CoalesceTransfers(Pass):
             return True
         # The host unpacks, so it must be waiting anyway, and its results are not pinned.
         is_returned = any(user.op == "output" for user in wait.users)
-        return not start.args[3] and (not transfer.non_blocking or (transfer.is_host_awaited and not is_returned))
+        return not start.args[3] and (
+            not transfer.non_blocking or (transfer.is_host_awaited and not is_returned)
+        )
 
 
 def _without_needed_host_waits(graph: fx.Graph, groups: list[list[Transfer]]) -> list[list[Transfer]]:
@@ -143,7 +145,7 @@ def _with_groups_together(graph: fx.Graph, groups: list[list[Transfer]]) -> list
 def _only_read(graph: fx.Graph) -> set[fx.Node]:
     """The owners of the storages that stay in the graph, and that nothing may write to."""
     owners = storage_owners(graph)
-    exposed = set()
+    exposed: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op == "output" or effect_of(node) in (Effect.MUTATES, Effect.UNKNOWN):
             exposed.update(owners[operand] for operand in node.all_input_nodes)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx
 
 from fxpasses.analysis.aliases import storage_owners
-from fxpasses.analysis.cost import is_library_call, kernel_time
+from fxpasses.analysis.cost import Costs, is_library_call
 from fxpasses.analysis.effects import Effect, effect_of, written_by
 from fxpasses.analysis.nodes import op_name, tensors_of
-from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.transfers import START, WAIT, WAITS, in_place_transfer_at, is_host_wait, transfer_at
 
 # Functional ops that Inductor may turn into writes to their first argument.
@@ -56,12 +55,12 @@ class Sequencer:
             self.order.append(needed)
 
 
-def with_late_waits(graph: fx.Graph, profile: DeviceProfile | None = None) -> list[fx.Node]:
-    """With a profile, library calls that need no copy also move up to fill the time of an upload."""
+def with_late_waits(graph: fx.Graph, costs: Costs | None = None) -> list[fx.Node]:
+    """With costs, library calls that need no copy also move up to fill the time of an upload."""
     owners, order = storage_owners(graph), []
     carried: list[fx.Node] = []
     for segment, barrier in segments(graph.nodes):
-        nodes = _order_segment(carried + segment, profile)
+        nodes = _order_segment(carried + segment, costs)
         carried = [node for node in nodes if _may_pass(node, barrier, owners)]
         staying = set(nodes).difference(carried)
         order += [*(node for node in nodes if node in staying), barrier]
@@ -80,9 +79,9 @@ def _may_pass(node: fx.Node, barrier: fx.Node, owners: dict[fx.Node, fx.Node]) -
     )
 
 
-def _order_segment(segment: list[fx.Node], profile: DeviceProfile | None) -> list[fx.Node]:
+def _order_segment(segment: list[fx.Node], costs: Costs | None) -> list[fx.Node]:
     sequencer = Sequencer(segment)
-    filler = _Filler(segment, sequencer, profile) if profile else None
+    filler = _Filler(segment, sequencer, costs) if costs else None
     for phase in _phases(segment):
         for node in phase:
             if is_library_call(node) and filler:
@@ -137,8 +136,8 @@ def _can_be_put_off(node: fx.Node, sequencer: Sequencer) -> bool:
 class _Filler:
     """Moves up the library calls that depend on no wait, while the uploads so far outlast the compute."""
 
-    def __init__(self, segment: list[fx.Node], sequencer: Sequencer, profile: DeviceProfile) -> None:
-        self._sequencer, self._profile = sequencer, profile
+    def __init__(self, segment: list[fx.Node], sequencer: Sequencer, costs: Costs) -> None:
+        self._sequencer, self._costs = sequencer, costs
         held: set[fx.Node] = set()
         for node in segment:
             is_fixed = op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
@@ -151,13 +150,13 @@ class _Filler:
         if not self._independent or call not in self._sequencer.unplaced:
             return
         transfers = filter(None, map(transfer_at, self._sequencer.needs(call)))
-        self._uncovered += sum(self._profile.copy_time(transfer.nbytes) for transfer in transfers)
+        self._uncovered += sum(self._costs.profile.copy_time(transfer.nbytes) for transfer in transfers)
         while self._uncovered > 0 and self._independent:
             other = self._independent.popleft()
             if other in self._sequencer.unplaced:
                 self._sequencer.place(other)
-                self._uncovered -= kernel_time(other, self._profile)
-        self._uncovered -= kernel_time(call, self._profile)
+                self._uncovered -= self._costs.kernel_time(other)
+        self._uncovered -= self._costs.kernel_time(call)
 
 
 def with_overwrites_after_reads(graph: fx.Graph) -> list[fx.Node]:

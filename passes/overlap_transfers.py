@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import fx
 
-from fxpasses.analysis.cost import is_library_call
+from fxpasses.analysis.cost import Costs, is_library_call
 from fxpasses.analysis.nodes import Stage, is_backward, op_name
 from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.timeline import seconds_per_call
@@ -70,12 +70,13 @@ class OverlapTransfers(Pass):
             yield self.declined(transfers[0].node, "the graph schedules streams of its own")
             return
 
-        before = seconds_per_call(list(graph.nodes), self.profile)
+        costs = Costs(self.profile)
+        before = seconds_per_call(list(graph.nodes), costs)
         flags = {node: node.args for t in transfers for node in (t.node, t.wait) if node}
         awaited = {transfer.node for transfer in transfers if self._make_async(transfer)}
-        order = with_early_starts(with_late_waits(graph, self.profile), self.profile, self.max_prefetch_bytes)
+        order = with_early_starts(with_late_waits(graph, costs), costs, self.max_prefetch_bytes)
         self._mark_leading_uploads(order, is_backward(graph))
-        after = seconds_per_call(order, self.profile)
+        after = seconds_per_call(order, costs)
         if before < after * _WORTHWHILE_SPEEDUP and not self.always_overlap:
             for node, args in flags.items():
                 node.args = args

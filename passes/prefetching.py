@@ -5,20 +5,19 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fxpasses.analysis.cost import is_library_call, kernel_time
+from fxpasses.analysis.cost import Costs, is_library_call
 from fxpasses.analysis.effects import Effect, effect_of
-from fxpasses.analysis.nodes import op_name, tensors_of
-from fxpasses.analysis.profile import DeviceProfile
+from fxpasses.analysis.nodes import is_on_gpu, op_name, tensors_of
 from fxpasses.analysis.transfers import WAITS, Transfer, transfer_at
 
 from .ordering import Sequencer, segments
 
 
-def with_early_starts(nodes: list[fx.Node], profile: DeviceProfile, budget: int) -> list[fx.Node]:
-    return [node for segment, end in segments(nodes) for node in (*_prefetch(segment, profile, budget), end)]
+def with_early_starts(nodes: list[fx.Node], costs: Costs, budget: int) -> list[fx.Node]:
+    return [node for segment, end in segments(nodes) for node in (*_prefetch(segment, costs, budget), end)]
 
 
-def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> list[fx.Node]:
+def _prefetch(segment: list[fx.Node], costs: Costs, budget: int) -> list[fx.Node]:
     """Before each library call that reads an upload, starts what the next such call needs.
 
     An upload starts earlier still only if it would otherwise be late and the link would sit idle.
@@ -27,7 +26,7 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
     sequencer = Sequencer(segment)
     uploads = deque(upload for upload in ready_uploads(segment) if upload.nbytes <= budget)
     consumers = _consumers(segment)
-    calls_before, latest_start = _deadlines(segment, consumers, uploads, profile)
+    calls_before, latest_start = _deadlines(segment, consumers, uploads, costs)
     in_flight: dict[fx.Node | None, tuple[int, float]] = {}
     calls, prefetched = 0, 0
     work = compute_free = link_free = 0.0  # `work` leaves out the stalls, as the deadlines do
@@ -35,12 +34,12 @@ def _prefetch(segment: list[fx.Node], profile: DeviceProfile, budget: int) -> li
     def begin(upload: Transfer) -> None:
         nonlocal link_free, prefetched
         sequencer.place(upload.node)
-        link_free = max(link_free, compute_free) + profile.copy_time(upload.nbytes)
+        link_free = max(link_free, compute_free) + costs.profile.copy_time(upload.nbytes)
         in_flight[upload.wait] = (upload.nbytes, link_free)
         prefetched += upload.nbytes
 
     for node in segment:
-        duration = kernel_time(node, profile)
+        duration = costs.kernel_time(node)
         if uploads and node is uploads[0].node:
             begin(uploads.popleft())
         elif node in in_flight:
@@ -69,8 +68,7 @@ def ready_uploads(segment: list[fx.Node]) -> Iterator[Transfer]:
         transfer = transfer_at(node)
         if transfer and transfer.direction == "upload" and transfer.wait and not is_held:
             yield transfer
-        on_device = any(tensor.is_cuda for tensor in tensors_of(node))
-        is_fixed = on_device or op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
+        is_fixed = is_on_gpu(node) or op_name(node) in WAITS or effect_of(node) is Effect.ORDERED
         if is_held or (is_fixed and node.op == "call_function"):
             held.add(node)
 
@@ -89,16 +87,16 @@ def _consumers(segment: list[fx.Node]) -> set[fx.Node]:
 
 
 def _deadlines(
-    segment: list[fx.Node], consumers: set[fx.Node], uploads: deque[Transfer], profile: DeviceProfile
+    segment: list[fx.Node], consumers: set[fx.Node], uploads: deque[Transfer], costs: Costs
 ) -> tuple[dict[fx.Node, int], dict[fx.Node, float]]:
     """For each upload: the consumers before its first use, and when it must start to cause no stall."""
     calls_before, needed_at = {}, {}
     calls, work = 0, 0.0
     for node in segment:
         calls_before[node], needed_at[node] = calls, work
-        calls, work = calls + (node in consumers), work + kernel_time(node, profile)
+        calls, work = calls + (node in consumers), work + costs.kernel_time(node)
     latest_start, following = {}, float("inf")
     for upload in reversed(uploads):
-        following = min(following, needed_at[upload.node]) - profile.copy_time(upload.nbytes)
+        following = min(following, needed_at[upload.node]) - costs.profile.copy_time(upload.nbytes)
         latest_start[upload.node] = following
     return calls_before, latest_start

@@ -30,7 +30,7 @@ def test_every_variant_matches_eager_with_no_hazard(gpu, monkeypatch, name):
     monkeypatch.setattr(harness, "_memory", lambda *args: {"peak_mib": 0})
     workload = WORKLOADS[name]()
     workload.calls_per_sample = 2
-    assert harness.measure(workload, rounds=1)["figures"].keys() >= {"eager", "stock", "fxpasses"}
+    assert harness.measure(workload, rounds=1)["figures"].keys() >= {"eager", "stock", "fxpasses", "by hand"}
     assert gpu.hazards == []
 
 

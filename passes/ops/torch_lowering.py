@@ -161,7 +161,8 @@ def _pack(sources: list[Any], *layout: Any) -> Any:
 
 
 def _unpack(buffer: Any, *layout: Any) -> list[Any]:
-    results = [ir.TensorBox.create(view) for view in ir.FallbackKernel.create(ops.unpack, buffer, *layout)]
+    views: Any = ir.FallbackKernel.create(ops.unpack, buffer, *layout)
+    results = [ir.TensorBox.create(view) for view in views]
     for result in results:
         _own_allocation(result)
         # A result of the graph that took one over would share the whole buffer's storage.

@@ -44,7 +44,8 @@ def test_the_analysis_finds_what_a_run_finds(seed, tmp_path):
     assert seen <= predicted
     # A run says nothing of the free of a tensor that has raced.
     assert bool(seen) == bool(predicted)
-    assert {hazard for hazard in predicted - seen if hazard[0] != "use-after-free"} == set()
+    # A run forgets a read once its stream overwrites the bytes, so only the racing lines must agree.
+    assert {second for _, _, second in predicted} - {None} == {second for _, _, second in seen} - {None}
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -1,5 +1,8 @@
 """Host waits, and uploads that run beside the call before."""
 
+import re
+import sys
+
 import pytest
 import torch
 import transfer_programs as programs
@@ -98,3 +101,16 @@ def test_the_profile_decides_what_pays(gpu):
         for p in (DeviceProfile(), slow)
     ]
     assert ["start_transfer" in steps(program.wrapper) for program in programs_] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["streamed_layers", "download_between_matmuls", "many_small_uploads"])
+def test_under_reduce_overhead_no_copy_is_inside_a_cuda_graph(gpu, monkeypatch, name):
+    """Inductor's partitions run here as plain functions: only a real GPU can capture them."""
+    monkeypatch.setattr(sys.modules["fxpasses.emit.program"], "check_settings", lambda settings: None)
+    monkeypatch.setattr("torch._inductor.output_code.cudagraph_partition_post_compile", lambda *args: None)
+    function = programs.PROGRAMS[name]
+    program = fxpasses.emit(function, *arguments(function), options=OVERLAPPED | {"triton.cudagraphs": True})
+    partitions = re.findall(r"^def partition_\d+\(.*\n(?: .*\n)+", program.wrapper, re.MULTILINE)
+    assert partitions and not re.search(r"ops\.fxpasses|\.copy_\(", "".join(partitions))
+    assert_matches_eager(program, function)
+    assert gpu.hazards == []

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from fxpasses.analysis.cost import Costs
 from fxpasses.analysis.nodes import op_name, tensors_of
 from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.source_lines import source_line
@@ -50,7 +51,7 @@ class Program:
     def _timeline(self, calls: int = 1) -> Timeline:
         """Of forward, and of backward if there is one, queued back to back."""
         nodes = [node for wrapper in self._wrappers for node in wrapper.graph.nodes]
-        return Timeline(nodes * calls, DeviceProfile())
+        return Timeline(nodes * calls, Costs(DeviceProfile()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._traced(*args, **kwargs)
