@@ -1,0 +1,5 @@
+"""Three-valued answers about symbolic sizes. A query adds no guard, and reads no example size."""
+
+from .queries import Verdict, all_of, any_of, statically_known, verdict_in
+
+__all__ = ["Verdict", "all_of", "any_of", "statically_known", "verdict_in"]
