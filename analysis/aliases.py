@@ -4,7 +4,7 @@ import operator
 
 from torch import fx
 
-from .effects import written_by
+from .effects import MADE_IN_PLACE, Effect, effect_of, written_by
 from .nodes import argument, op_name, tensor_of, tensors_of, unwrapped
 from .torch_internals import OpOverload, storage_key
 
@@ -49,3 +49,14 @@ def storage_owners(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             viewed = viewed_by(node)
             owners[node] = node if viewed is None else owners[viewed]
     return owners
+
+
+def possibly_written(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:
+    """The owners of the storages that an ATen graph writes to, or that Inductor may have it write to."""
+    written: set[fx.Node] = set()
+    for node in graph.nodes:
+        if effect_of(node) in (Effect.MUTATES, Effect.UNKNOWN):
+            written.update(owners[operand] for operand in node.all_input_nodes)
+        elif op_name(node).endswith(MADE_IN_PLACE):
+            written.add(owners[node.all_input_nodes[0]])
+    return written

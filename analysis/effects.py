@@ -17,6 +17,8 @@ _IN_PLACE_OPERATORS = {
     f"i{name}"
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 } | {"setitem"}
+# Functional ops that Inductor may turn into writes to their first argument.
+MADE_IN_PLACE = ("scatter", "index_put", "auto_functionalized_v2")
 
 
 class Effect(enum.Enum):

@@ -1,138 +1,115 @@
-"""Symbolic sizes and strides, and what can be proved of the layout."""
+"""Follows a graph to find the nodes whose traced strides are also eager's.
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+torch works out a fake result's strides by other code than eager's kernels use. They agree for views, for
+most pointwise ops and for contiguous operands, but not, say, for `cat` of channels-last tensors.
+"""
 
-import sympy
+import dataclasses
+import functools
+import operator
+
 import torch
 from torch import fx
 
-from .nodes import value_of
-from .prover import Verdict, all_of, any_of, statically_known
+from .aliases import viewed_by
+from .layout import Layout, traced_layout
+from .nodes import op_name, tensor_of, tensors_of, value_of
 
 LAYOUT_KEY = "fxpasses_layout"
-_CHANNELS_LAST_ORDERS = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 
+# The tests hold these lists against eager, on torch's OpInfo samples.
+_AGREE_ON_ANY_LAYOUT = set(
+    """
+    to cuda cpu float double half bfloat16 long int bool type type_as _to_copy device_put convert_element_type
+    transfer start_transfer clone contiguous reshape flatten add sub mul div truediv maximum minimum
+    eq ne lt le gt ge where linear matmul mm addmm bmm baddbmm embedding sum mean amax amin conv2d convolution
+    """.split()  # noqa: SIM905
+)
+_POINTWISE_THAT_DIFFER = {"floor_divide", "floordiv", "dropout"}
+_DIFFER_EVEN_IF_CONTIGUOUS = ("linalg_", "_linalg_", "fft_", "_fft_")
 
-@dataclass(frozen=True)
-class Layout:
-    """Each fact is True or False for every size the graph admits, or None where that is not proved."""
-
-    sizes: tuple[sympy.Expr, ...]
-    strides: tuple[sympy.Expr, ...]
-    offset: sympy.Expr
-    contiguous: Verdict
-    channels_last: Verdict
-    # Its elements fill one range of memory, each once, in some order of the dimensions.
-    dense: Verdict
+NodeLayout = Layout | tuple[Layout | None, ...] | None
 
 
 class Layouts:
-    """Answers for the tensors of one graph. Most share a few layouts, so each is worked out once."""
+    """Answers for the nodes of one graph. Most share a few layouts, so each is worked out once."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Layout] = {}
+        self._shared: dict[Layout, Layout] = {}
+        self._doubts: dict[fx.Node, str | None] = {}
 
-    def of_node(self, node: fx.Node) -> Layout | tuple[Layout | None, ...] | None:
-        value = value_of(node)
-        return tuple(map(self.of, value)) if isinstance(value, (list, tuple)) else self.of(value)
+    def of(self, node: fx.Node) -> NodeLayout:
+        unsettled = [node]
+        while unsettled:
+            earlier = [operand for operand in _operands(unsettled[-1]) if operand not in self._doubts]
+            unsettled += earlier
+            if not earlier and (last := unsettled.pop()) not in self._doubts:
+                self._doubts[last] = self._doubt(last)
+        value, doubt = value_of(node), self._doubts[node]
+        if isinstance(value, (list, tuple)):
+            return tuple(self._layout(item, doubt) for item in value)
+        return self._layout(value, doubt)
 
-    def of(self, tensor: Any) -> Layout | None:
-        """None for anything but a strided tensor."""
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+    def _layout(self, value: object, doubt: str | None = None) -> Layout | None:
+        if (layout := traced_layout(value)) is None:
             return None
-        sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-        key = (tuple(map(_expression, sizes)), tuple(map(_expression, strides)), _expression(offset))
-        if key not in self._known:
-            channels_last = _CHANNELS_LAST_ORDERS.get(len(sizes))
-            is_empty = any_of(statically_known(size == 0) for size in sizes)
-            contiguous = any_of([is_empty, _packed_in_order(sizes, strides, range(len(sizes))[::-1])])
-            self._known[key] = Layout(
-                *key,
-                contiguous=contiguous,
-                channels_last=_packed_in_order(sizes, strides, channels_last) if channels_last else False,
-                dense=contiguous or _dense(sizes, strides, is_empty),
+        layout = dataclasses.replace(layout, doubt=doubt) if doubt else layout
+        return self._shared.setdefault(layout, layout)
+
+    def _doubt(self, node: fx.Node) -> str | None:
+        name, operands = op_name(node).rpartition("::")[2], _operands(node)
+        inherited = next(filter(None, map(self._doubts.get, operands)), None)
+        if not operands or _names_its_format(node, name):
+            return None
+        if node.target is operator.getitem and tensor_of(operands[0]) is None:
+            return inherited
+        if (viewed := viewed_by(node)) is not None:
+            return (
+                inherited if viewed not in operands or name in _AGREE_ON_ANY_LAYOUT else self._doubts[viewed]
             )
-        return self._known[key]
+        if inherited or _is_known_to_agree(node, name):
+            return inherited
+        tensors = [tensor for each in (node, *operands) for tensor in tensors_of(each)]
+        is_plain = all(_is_plainly_contiguous(self._layout(tensor)) for tensor in tensors)
+        if is_plain and not name.startswith(_DIFFER_EVEN_IF_CONTIGUOUS):
+            return None
+        return f"{name or node.name}, whose traced strides may not be eager's"
 
 
 def layout_of(node: fx.Node) -> Layout | None:
     """The layout of a tensor node: the one that `PropagateStrides` left on it, else worked out now."""
+    layout = node.meta.get(LAYOUT_KEY) or Layouts().of(node)
+    return layout if isinstance(layout, Layout) else None
+
+
+def compiled_layout(node: fx.Node) -> Layout | None:
+    """The layout that Inductor gives a node where its strides matter, whatever eager's would be."""
     layout = node.meta.get(LAYOUT_KEY)
-    return layout if isinstance(layout, Layout) else Layouts().of(value_of(node))
+    return layout if isinstance(layout, Layout) and not layout.doubt else traced_layout(value_of(node))
 
 
-def _expression(size: int | torch.SymInt) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+def _operands(node: fx.Node) -> list[fx.Node]:
+    return [operand for operand in node.all_input_nodes if tensors_of(operand)]
 
 
-def _equal(a: Any, b: Any) -> Verdict:
-    return _expression(a) == _expression(b) or statically_known(a == b)
+def _names_its_format(node: fx.Node, name: str) -> bool:
+    is_named = node.kwargs.get("memory_format") not in (None, torch.preserve_format)
+    return name == "contiguous" or (is_named and name == "clone")
 
 
-def _packed_in_order(sizes: Sequence[Any], strides: Sequence[Any], innermost_first: Sequence[int]) -> Verdict:
-    def verdicts() -> Iterator[Verdict]:
-        expected = 1
-        for dim in innermost_first:
-            # torch writes contiguous strides with max(size, 1), which differs only for an empty tensor.
-            fits = _equal(_without_empty_guards(strides[dim]), expected)
-            yield fits or any_of([fits, statically_known(sizes[dim] == 1)])
-            expected = expected * sizes[dim]
-
-    return all_of(verdicts())
-
-
-def _without_empty_guards(stride: Any) -> Any:
-    if not isinstance(stride, torch.SymInt) or stride.node.shape_env is None:
-        return stride
-    expression = stride.node.expr.replace(
-        lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
-        lambda part: next(arg for arg in part.args if arg != 1),
-    )
-    if expression == stride.node.expr:
-        return stride
-    return stride.node.shape_env.create_symintnode(expression, hint=None)
-
-
-def _dense(sizes: Sequence[Any], strides: Sequence[Any], is_empty: Verdict) -> Verdict:
-    _, next_fits = _placed(sizes, strides)
-    if not next_fits:
-        return True
-    return _refute_dense(sizes, strides, next_fits) if is_empty is False else None
-
-
-def dense_order(tensor: torch.Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost, if the tensor is proved dense."""
-    layout = Layouts().of(tensor)
-    if layout is None or layout.contiguous:
-        return list(range(tensor.dim())) if layout else None
-    placed, next_fits = _placed(tensor.shape, tensor.stride())
-    return (
-        None if next_fits else [*(dim for dim in range(tensor.dim()) if dim not in placed), *reversed(placed)]
-    )
-
-
-def _placed(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[list[int], dict[int, Verdict]]:
-    """The dimensions that pack, innermost first, and for each one left whether it could come next."""
-    unplaced = [dim for dim, size in enumerate(sizes) if not statically_known(size == 1)]
-    placed: list[int] = []
-    expected = 1
-    while unplaced:
-        verdicts = {dim: _equal(_without_empty_guards(strides[dim]), expected) for dim in unplaced}
-        dim = next((dim for dim, verdict in verdicts.items() if verdict), None)
-        if dim is None:
-            return placed, verdicts
-        unplaced.remove(dim)
-        placed.append(dim)
-        expected = expected * sizes[dim]
-    return placed, {}
-
-
-def _refute_dense(sizes: Sequence[Any], strides: Sequence[Any], next_fits: dict[int, Verdict]) -> Verdict:
-    must_be_placed = any(statically_known(sizes[dim] > 1) for dim in next_fits)
-    if must_be_placed and any_of(next_fits.values()) is False:
+def _is_known_to_agree(node: fx.Node, name: str) -> bool:
+    if name in _POINTWISE_THAT_DIFFER or node.kwargs.get("rounding_mode"):
         return False
-    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return False if statically_known(span == math.prod(sizes)) is False else None
+    return name in _AGREE_ON_ANY_LAYOUT or (len(_operands(node)) == 1 and _is_pointwise(name))
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def _is_plainly_contiguous(layout: Layout | None) -> bool:
+    """Not one that passes for channels-last too, where the strides of its size-1 dimensions decide."""
+    return bool(layout and layout.contiguous and not layout.channels_last)

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dynamo import graph_bytecode_inputs
@@ -40,7 +41,16 @@ def size_hint(size: int | torch.SymInt) -> int:
         return size
     if size.node.hint is not None:
         return int(size.node.hint)
-    return int(size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, _UNKNOWN_SIZE)))
+    return hint_of(size.node.expr, size.node.shape_env)
+
+
+def hint_of(term: sympy.Expr, shape_env: Any) -> int:
+    examples = shape_env.backed_var_to_val if shape_env else {}
+    return int(term.xreplace({symbol: examples.get(symbol, _UNKNOWN_SIZE) for symbol in term.free_symbols}))
+
+
+def expression_of(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
 
 
 def shape_env_of(*values: Any) -> symbolic_shapes.ShapeEnv | None:

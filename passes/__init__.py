@@ -3,6 +3,7 @@
 from .base import Pass, PassFailedWarning
 from .checkpoint import VerificationError
 from .coalesce_transfers import CoalesceTransfers
+from .elide_layout_copies import ElideLayoutCopies
 from .lower_transfers import LowerTransfers
 from .overlap_transfers import OverlapTransfers
 from .propagate_strides import PropagateStrides
@@ -11,6 +12,7 @@ from .remarks import Remark
 
 __all__ = [
     "CoalesceTransfers",
+    "ElideLayoutCopies",
     "LowerTransfers",
     "OverlapTransfers",
     "Pass",

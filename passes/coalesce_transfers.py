@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import fx
 
-from fxpasses.analysis.aliases import storage_owners
+from fxpasses.analysis.aliases import possibly_written, storage_owners
 from fxpasses.analysis.effects import Effect, effect_of
 from fxpasses.analysis.nodes import Stage, op_name, value_of
 from fxpasses.analysis.profile import DeviceProfile
-from fxpasses.analysis.strides import dense_order
+from fxpasses.analysis.strides import compiled_layout
 from fxpasses.analysis.transfers import PACK, START, Transfer, in_place_transfer_at, transfer_at
 from fxpasses.analysis.user_streams import uses_streams
 
@@ -20,7 +20,7 @@ from . import ops
 from .base import Pass
 from .editing import SizeNodes, insert_call, insert_item, reorder, replace
 from .options import check_bytes, check_flag, check_profile
-from .ordering import MADE_IN_PLACE, Sequencer, host_wait_depths, segments
+from .ordering import Sequencer, host_wait_depths, segments
 from .prefetching import ready_uploads
 from .remarks import Remark
 from .torch_internals import inductor_config
@@ -100,9 +100,9 @@ class CoalesceTransfers(Pass):
             or op_name(transfer.source) == PACK
         ):
             return False
-        result = value_of(start)
+        layout = compiled_layout(start)
         is_small = transfer.nbytes < self.profile.launch_time * self.profile.packed_bytes_per_second
-        if not is_small or result.is_complex() or dense_order(result) is None:
+        if not is_small or value_of(start).is_complex() or not (layout and layout.dense):
             return False
         if transfer.direction == "upload":
             return True
@@ -145,13 +145,8 @@ def _with_groups_together(graph: fx.Graph, groups: list[list[Transfer]]) -> list
 def _only_read(graph: fx.Graph) -> set[fx.Node]:
     """The owners of the storages that stay in the graph, and that nothing may write to."""
     owners = storage_owners(graph)
-    exposed: set[fx.Node] = set()
-    for node in graph.nodes:
-        if node.op == "output" or effect_of(node) in (Effect.MUTATES, Effect.UNKNOWN):
-            exposed.update(owners[operand] for operand in node.all_input_nodes)
-        elif op_name(node).endswith(MADE_IN_PLACE):
-            exposed.add(owners[node.all_input_nodes[0]])
-    return set(owners.values()) - exposed
+    returned = {owners[result] for result in graph.output_node().all_input_nodes}
+    return set(owners.values()) - returned - possibly_written(graph, owners)
 
 
 def _merge(group: list[Transfer], shared: set[fx.Node], sizes: SizeNodes, are_ready: bool) -> None:
@@ -166,7 +161,7 @@ def _merge(group: list[Transfer], shared: set[fx.Node], sizes: SizeNodes, are_re
     )
     dtypes, copied = map(list, zip(*kinds, strict=True))
 
-    orders = [dense_order(value_of(transfer.node)) or [] for transfer in group]
+    orders = [layout.memory_order[::-1] for transfer in group if (layout := compiled_layout(transfer.node))]
     flat = [_flattened(transfer.source, order, first) for transfer, order in zip(group, orders, strict=True)]
     lengths = [sizes.of(source, 0, before=first) for source in flat]
     packed = insert_call(ops.pack, flat, list(counts), device, are_ready, before=first)

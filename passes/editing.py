@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.nodes import value_of
+from fxpasses.analysis.strides import LAYOUT_KEY
 
 from .torch_internals import fake_result
 
@@ -47,6 +48,23 @@ def insert_item(results: fx.Node, index: int, *, before: fx.Node, like: fx.Node)
         {key: like.meta[key] for key in _INHERITED if key in like.meta}, val=value_of(results)[index]
     )
     return node
+
+
+def insert_product(a: int | fx.Node, b: int | fx.Node, *, before: fx.Node) -> int | fx.Node:
+    """Of two sizes."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a * b
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(operator.mul, (a, b))
+    node.meta["val"] = value_of(a) * value_of(b)
+    return node
+
+
+def set_value(node: fx.Node, value: Any) -> None:
+    """For an ATen node whose operands have changed."""
+    node.meta["val"] = value
+    for stale in ("eager_input_vals", "tensor_meta", LAYOUT_KEY):
+        node.meta.pop(stale, None)
 
 
 class SizeNodes:

@@ -11,7 +11,7 @@ from fxpasses.analysis.effects import written_by
 from fxpasses.analysis.nodes import Stage, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.prover import all_of, statically_known
 from fxpasses.analysis.spellings import Spelling, spelling_at
-from fxpasses.analysis.strides import layout_of
+from fxpasses.analysis.strides import compiled_layout
 from fxpasses.analysis.transfers import direction_between, in_place_transfer_at, transfer_at
 
 from . import ops
@@ -72,7 +72,7 @@ class LowerTransfers(Pass):
         if not spelling.is_plain:
             return self.declined(node, "sparse and nested tensors and subclasses keep their own copy")
         message = f"made the {'async ' if spelling.non_blocking else ''}{direction} explicit"
-        layout = layout_of(spelling.source)
+        layout = compiled_layout(spelling.source)
         if layout and not layout.dense:
             message += "; its source is not known to be dense, so it is packed first"
         remark = self.applied(node, message)
@@ -128,7 +128,7 @@ def _lower_copy_into(spelling: Spelling) -> None:
         pin = bool(target.kwargs.get("pin_memory"))
         # A download into pageable memory has landed when eager's call returns.
         awaited = not pin and not spelling.result_value.is_cuda
-        layout = layout_of(spelling.source)
+        layout = compiled_layout(spelling.source)
         conversion: dict[str, Any] = (
             {} if layout and layout.contiguous else {"memory_format": torch.contiguous_format}
         )
@@ -145,7 +145,7 @@ def _lower_copy_into(spelling: Spelling) -> None:
 def _only_receives(target: fx.Node, spelling: Spelling) -> bool:
     """Whether `target` was allocated for this copy, which then may as well allocate it."""
     sizes, source_sizes = spelling.result_value.shape, spelling.source_value.shape
-    layout = layout_of(target)
+    layout = compiled_layout(target)
     return bool(
         op_name(target).removeprefix("aten::") in _FRESH
         and min(target.users) is spelling.node

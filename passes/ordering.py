@@ -11,9 +11,6 @@ from fxpasses.analysis.effects import Effect, effect_of, written_by
 from fxpasses.analysis.nodes import op_name, tensors_of
 from fxpasses.analysis.transfers import START, WAIT, WAITS, in_place_transfer_at, is_host_wait, transfer_at
 
-# Functional ops that Inductor may turn into writes to their first argument.
-MADE_IN_PLACE = ("scatter", "index_put", "auto_functionalized_v2")
-
 
 def is_barrier(node: fx.Node) -> bool:
     return node.op == "output" or effect_of(node) in (Effect.MUTATES, Effect.UNKNOWN)

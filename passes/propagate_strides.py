@@ -30,6 +30,6 @@ class PropagateStrides(Pass):
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterable[Remark]:
         layouts = Layouts()
         for node in graph.nodes:
-            if node.op != "output" and (layout := layouts.of_node(node)):
+            if node.op != "output" and (layout := layouts.of(node)):
                 node.meta[LAYOUT_KEY] = layout
         return ()

@@ -16,7 +16,7 @@ from torch import fx
 from fxpasses.analysis.accesses import accesses_of, only_allocates
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.blocking import blocks_the_host
-from fxpasses.analysis.effects import written_by
+from fxpasses.analysis.effects import MADE_IN_PLACE, written_by
 from fxpasses.analysis.nodes import ancestors, is_backward, op_name, tensor_of, tensors_of
 from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.analysis.transfers import WAITS, is_host_wait
@@ -24,7 +24,6 @@ from fxpasses.analysis.user_streams import STREAM_NOTE, Streams, annotated_strea
 
 from . import ops
 from .editing import insert_call, reorder
-from .ordering import MADE_IN_PLACE
 from .torch_internals import inductor_config
 
 _EPOCH = "fxpasses_epoch"

@@ -11,6 +11,7 @@ from torch import fx
 from fxpasses.analysis.nodes import Stage, stage_of
 from fxpasses.passes import (
     CoalesceTransfers,
+    ElideLayoutCopies,
     LowerTransfers,
     OverlapTransfers,
     Pass,
@@ -52,8 +53,8 @@ class _Foreign(Pass):
 class Pipeline(CustomGraphPass):
     """Runs passes in order, each at the stages it declares. It is itself an Inductor custom pass.
 
-    >>> print(*(each.name for each in default_pipeline()))
-    propagate-strides lower-transfers coalesce-transfers overlap-transfers record-streams
+    >>> [each.name for each in default_pipeline()][:3]
+    ['propagate-strides', 'elide-layout-copies', 'lower-transfers']
     """
 
     def __init__(self, passes: Iterable[Pass | Callable[[fx.Graph], Any]]) -> None:
@@ -86,7 +87,14 @@ class Pipeline(CustomGraphPass):
 
 def default_pipeline() -> Pipeline:
     return Pipeline(
-        [PropagateStrides(), LowerTransfers(), CoalesceTransfers(), OverlapTransfers(), RecordStreams()]
+        [
+            PropagateStrides(),
+            ElideLayoutCopies(),
+            LowerTransfers(),
+            CoalesceTransfers(),
+            OverlapTransfers(),
+            RecordStreams(),
+        ]
     )
 
 

@@ -11,8 +11,9 @@ from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fxpasses.analysis.aliases import is_view, storage_owners
+from fxpasses.analysis.layout import traced_layout
 from fxpasses.analysis.nodes import argument, value_of
-from fxpasses.analysis.strides import Layouts
+from fxpasses.analysis.torch_internals import expression_of
 from fxpasses.analysis.transfers import is_host_wait
 
 from . import definitions as ops
@@ -26,11 +27,7 @@ def _packed(source: Any) -> Any:
     """The source in the result's strides, so that the copy is of one dense range."""
     strides = value_of(V.graph.current_node).stride()
     source.realize()  # or each of its other readers would get a copy of its own
-    return ir.ExternKernel.require_exact_strides(source, [_expression(stride) for stride in strides])
-
-
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    return ir.ExternKernel.require_exact_strides(source, [*map(expression_of, strides)])
 
 
 def _keep_from_reuse(source: Any) -> None:
@@ -51,7 +48,7 @@ def _is_inductors_own(device: torch.device, non_blocking: bool, pin: bool, copy_
 
 
 def _plain_copy(source: Any, device: torch.device, non_blocking: bool) -> Any:
-    layout = Layouts().of(value_of(V.graph.current_node))
+    layout = traced_layout(value_of(V.graph.current_node))
     if layout and layout.contiguous:
         return lowering.to_device(source, device, copy=True, non_blocking=non_blocking)
     source = ir.ExternKernel.realize_input(_packed(source))

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch._dynamo import convert_frame, device_interface
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -59,8 +60,7 @@ def declared(card: Card) -> Iterator[None]:
             stack.enter_context(gpu._unobserved())
             stack.enter_context(patched(_without_a_driver(gpu)))
             stack.enter_context(_constants_kept_on_the_host())
-            # With a driver present torch would pick a fused attention call, which has no CPU kernel.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(_attention_unfused_on_the_gpu())
         stack.enter_context(_forgetting_the_device())
         stack.enter_context(patched(_card(card)))
         yield
@@ -115,8 +115,26 @@ def _without_a_driver(gpu: VirtualGpu) -> Patches:
 def _constants_kept_on_the_host() -> Iterator[None]:
     """Tracing really computes one-element constants, such as `torch.tensor(0.5, device="cuda")`."""
     move = torch.ops.prims.device_put.default
-    kernels = {torch._C.DispatchKey.BackendSelect: lambda constant, *where: constant.clone()}
+    kernels = {DispatchKey.BackendSelect: lambda constant, *where: constant.clone()}
     with patched({move: {"py_kernels": move.py_kernels | kernels, "_dispatch_cache": {}}}):
+        yield
+
+
+@contextmanager
+def _attention_unfused_on_the_gpu() -> Iterator[None]:
+    """torch asks the driver which fused call to use. The host's has the same switch, and needs none."""
+    attention, key = (
+        torch.ops.aten.scaled_dot_product_attention.default,
+        DispatchKey.CompositeImplicitAutograd,
+    )
+    on_the_host = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * torch.backends.cuda.flash_sdp_enabled()
+
+    def choose(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with sdpa_kernel(on_the_host if query.is_cpu else SDPBackend.MATH):
+            return attention._op_dk(key, query, *args, **kwargs)
+
+    kernels = {"py_kernels": attention.py_kernels | {key: choose}, "_dispatch_cache": {}}
+    with sdpa_kernel(SDPBackend.MATH), patched({attention: kernels}):
         yield
 
 
