@@ -14,8 +14,10 @@ import torch
 from . import (
     feature_ingest,
     harness,
+    layout_copies,
     modelled,
     on_the_host,
+    prover,
     round_trip,
     small_copy,
     streamed_weights,
@@ -44,6 +46,8 @@ BENCHMARKS = GPU_BENCHMARKS | {
     "virtual-gpu": on_the_host.virtual_gpu_slowdown,
     "packing": on_the_host.packing_time,
     "compile-time": on_the_host.compile_time,
+    "prover": prover.measure,
+    "layout-copies": layout_copies.measure,
 }
 
 
@@ -60,7 +64,7 @@ def run(names: Iterable[str]) -> dict[str, Any]:
         print(f"\n{name} ({result['kind']}): {result['description']}")
         summary = {"": result["summary"]} if result.get("summary") else {}
         for label, figures in (result["figures"] | summary).items():
-            print(f"  {label:<14}", *(f"{key} {value:<8.4g}" for key, value in figures.items()), flush=True)
+            print(f"  {label:<18}", *(f"{key} {value:<8.4g}" for key, value in figures.items()), flush=True)
         if drawing := result.pop("drawing", None):
             print(drawing)
     return results

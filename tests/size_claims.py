@@ -1,36 +1,7 @@
-"""Claims about sizes: the listed ones, and seeded random ones."""
+"""Seeded random claims about sizes, and their truth by brute force."""
 
 import itertools
-import json
 import random
-from pathlib import Path
-
-import torch
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
-LISTED = [
-    json.loads(line) for line in Path(__file__).with_name("stride_claims.jsonl").read_text().splitlines()
-]
-VERDICTS = {"always": True, "never": False, "sometimes": None}
-
-
-def symbolic(case, backed=False):
-    """The claim as a SymBool in a ShapeEnv of its own, which knows the ranges and the assumptions."""
-    shape_env, names = ShapeEnv(specialize_zero_one=False), {"min": torch.sym_min, "max": torch.sym_max}
-    for name, (low, high) in case["symbols"].items():
-        if backed:
-            hint, source = case["hints"][name], ConstantSource(name)
-            symbol = shape_env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
-            size = shape_env.create_symintnode(symbol, hint=hint, source=source)
-        else:
-            size = shape_env.create_unbacked_symint()
-        torch._check(size >= low)
-        torch._check(high is None or size <= high)
-        names[name] = size
-    for fact in case["assume"]:
-        torch._check(eval(fact, names))
-    return eval(case["claim"], names), shape_env
 
 
 def outcomes(case, reach=9):

@@ -5,9 +5,18 @@ from typing import Any
 
 from torch import fx
 
+from fxpasses.passes.switches import config
+
+from .ddp_splits import must_keep_strides
 from .hooks import hook_settings
 from .pipeline import Pipeline, configured
-from .torch_compile import compile_with_inductor, guard_on_switches, inductor_settings, reset_cuda_graphs
+from .torch_compile import (
+    compile_with_inductor,
+    graph_that_ddp_split,
+    guard_on_switches,
+    inductor_settings,
+    reset_cuda_graphs,
+)
 
 
 def settings_for(
@@ -28,7 +37,10 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     guard_on_switches()
-    return compile_with_inductor(graph, example_inputs, settings_for(None, mode, options), name)
+    settings, whole = settings_for(None, mode, options), graph_that_ddp_split()
+    if whole and not config.is_off("propagate-strides") and must_keep_strides(graph.graph, whole):
+        settings["keep_output_stride"] = True
+    return compile_with_inductor(graph, example_inputs, settings, name)
 
 
 backend.reset = reset_cuda_graphs  # type: ignore[attr-defined]

@@ -69,6 +69,17 @@ def guard_on_switches() -> None:
         install_guard(AttrSource(switches, "_disable").make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def graph_that_ddp_split() -> fx.Graph | None:
+    """Dynamo's whole graph, while one of the parts that DDP's optimizer made of it is being compiled."""
+    from torch._dynamo import symbolic_convert
+
+    context, tracer = (
+        torch._guards.TracingContext.try_get(),
+        getattr(symbolic_convert.tls, "current_tx", None),
+    )
+    return tracer.output.graph if tracer and context and context.fakify_first_call else None
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()

@@ -5,9 +5,10 @@ import os
 import pytest
 import torch
 import z3
-from size_claims import LISTED, VERDICTS, outcomes, random_case, symbolic
+from size_claims import outcomes, random_case
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from benchmarks.prover import LISTED, VERDICTS, symbolic
 from fxpasses.analysis import statically_known
 from fxpasses.analysis.prover import queries
 
