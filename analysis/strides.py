@@ -100,11 +100,11 @@ def _names_its_format(node: fx.Node, name: str) -> bool:
 def _is_known_to_agree(node: fx.Node, name: str) -> bool:
     if name in _POINTWISE_THAT_DIFFER or node.kwargs.get("rounding_mode"):
         return False
-    return name in _AGREE_ON_ANY_LAYOUT or (len(_operands(node)) == 1 and _is_pointwise(name))
+    return name in _AGREE_ON_ANY_LAYOUT or (len(_operands(node)) == 1 and is_pointwise(name))
 
 
 @functools.cache
-def _is_pointwise(name: str) -> bool:
+def is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)

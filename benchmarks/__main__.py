@@ -15,6 +15,7 @@ from . import (
     feature_ingest,
     harness,
     layout_copies,
+    lazy_decay,
     modelled,
     on_the_host,
     prover,
@@ -48,6 +49,7 @@ BENCHMARKS = GPU_BENCHMARKS | {
     "compile-time": on_the_host.compile_time,
     "prover": prover.measure,
     "layout-copies": layout_copies.measure,
+    "counter-check": lazy_decay.measure,
 }
 
 

@@ -1,12 +1,13 @@
 """Programs with a `contiguous()` in front of a library call, on the CPU."""
 
-import statistics
-import time
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from .on_the_host import paired_times
 
 Case = tuple[str, Callable[..., Any], tuple[Any, ...]]
 
@@ -36,29 +37,16 @@ def _cases() -> Iterator[Case]:
 
 
 @torch.no_grad()
-def measure(seconds_each: float = 8) -> dict[str, Any]:
+def measure() -> dict[str, Any]:
     figures = {}
     for name, function, args in _cases():
         torch.compiler.reset()
         variants = [torch.compile(function, backend=b, dynamic=False) for b in ("inductor", "fxpasses")]
         torch.testing.assert_close(*(variant(*args)[0] for variant in variants), atol=1e-3, rtol=1e-3)
-        rounds, end = list[tuple[float, float]](), time.perf_counter() + seconds_each
-        while time.perf_counter() < end:
-            # Each goes first once, and a ratio is taken within its round, so that drift cancels.
-            first, second, third, fourth = (_seconds(variants[index], args) for index in (0, 1, 1, 0))
-            rounds.append((first + fourth, second + third))
-        figures[name] = {
-            "stock_ms": statistics.median(stock for stock, _ in rounds) * 500,
-            "times_stock": statistics.median(stock / ours for stock, ours in rounds),
-        }
+        milliseconds, ratio = paired_times(*(functools.partial(variant, *args) for variant in variants))
+        figures[name] = {"stock_ms": milliseconds, "times_stock": ratio}
     return {
         "kind": "measured",
         "description": "float32 inference; each model has 2 layers",
         "figures": figures,
     }
-
-
-def _seconds(function: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    start = time.perf_counter()
-    function(*args)
-    return time.perf_counter() - start

@@ -26,6 +26,20 @@ def _seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def paired_times(
+    stock: Callable[[], Any], ours: Callable[[], Any], seconds: float = 8
+) -> tuple[float, float]:
+    """Stock's median milliseconds, and how many times faster ours is."""
+    stock(), ours()
+    rounds, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        # Each goes first once, and a ratio is taken within its round, so that drift cancels.
+        first, second, third, fourth = map(_seconds, (stock, ours, ours, stock))
+        rounds.append(((first + fourth) * 500, (first + fourth) / (second + third)))
+    milliseconds, ratios = zip(*rounds, strict=True)
+    return statistics.median(milliseconds), statistics.median(ratios)
+
+
 def virtual_gpu_slowdown() -> dict[str, Any]:
     def step_time(device: str) -> float:
         layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)

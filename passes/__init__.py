@@ -1,6 +1,7 @@
 """The graph rewrites. Each works alone, as one of Inductor's custom passes, or in a `Pipeline`."""
 
 from .base import Pass, PassFailedWarning
+from .check_counters import CheckCounters, CounterWarning
 from .checkpoint import VerificationError
 from .coalesce_transfers import CoalesceTransfers
 from .elide_layout_copies import ElideLayoutCopies
@@ -11,7 +12,9 @@ from .record_streams import RecordStreams, StreamRaceWarning
 from .remarks import Remark
 
 __all__ = [
+    "CheckCounters",
     "CoalesceTransfers",
+    "CounterWarning",
     "ElideLayoutCopies",
     "LowerTransfers",
     "OverlapTransfers",

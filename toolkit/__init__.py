@@ -2,6 +2,7 @@
 
 from . import analysis, passes
 from .batches import record_stream
+from .counters import persist_counters
 from .emit import emit
 from .hooks import register
 from .passes.switches import config
@@ -15,6 +16,7 @@ __all__ = [
     "default_pipeline",
     "emit",
     "passes",
+    "persist_counters",
     "record_stream",
     "register",
     "virtual_gpu",

@@ -10,6 +10,7 @@ from torch import fx
 
 from fxpasses.analysis.nodes import Stage, stage_of
 from fxpasses.passes import (
+    CheckCounters,
     CoalesceTransfers,
     ElideLayoutCopies,
     LowerTransfers,
@@ -54,7 +55,7 @@ class Pipeline(CustomGraphPass):
     """Runs passes in order, each at the stages it declares. It is itself an Inductor custom pass.
 
     >>> [each.name for each in default_pipeline()][:3]
-    ['propagate-strides', 'elide-layout-copies', 'lower-transfers']
+    ['propagate-strides', 'elide-layout-copies', 'check-counters']
     """
 
     def __init__(self, passes: Iterable[Pass | Callable[[fx.Graph], Any]]) -> None:
@@ -90,6 +91,7 @@ def default_pipeline() -> Pipeline:
         [
             PropagateStrides(),
             ElideLayoutCopies(),
+            CheckCounters(),
             LowerTransfers(),
             CoalesceTransfers(),
             OverlapTransfers(),

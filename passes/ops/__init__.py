@@ -1,12 +1,14 @@
 """The ops that the passes insert. They are not public: graphs get them from the passes only."""
 
-from . import torch_lowering, torch_stream_lowering  # noqa: F401
+from . import torch_check_lowering, torch_lowering, torch_stream_lowering  # noqa: F401
 from .definitions import (
+    checked,
     enter_stream,
     finish_uploads,
     keep_alive,
     leave_stream,
     pack,
+    raise_if,
     record_stream,
     start_transfer,
     stream_boundary,
@@ -20,11 +22,13 @@ from .definitions import (
 )
 
 __all__ = [
+    "checked",
     "enter_stream",
     "finish_uploads",
     "keep_alive",
     "leave_stream",
     "pack",
+    "raise_if",
     "record_stream",
     "start_transfer",
     "stream_boundary",

@@ -8,15 +8,19 @@ from torch import fx
 
 from fxpasses.analysis.torch_internals import without_guards
 
-from . import packing, runtime, stream_runtime
+from . import checks, packing, runtime, stream_runtime
 
 _library = torch.library.Library("fxpasses", "DEF")
 
 
-def _define(schema: str, fake: Callable[..., Any], *, after_autograd: bool = True) -> Any:
+def _define(
+    schema: str, fake: Callable[..., Any], *, after_autograd: bool = True, is_capturable: bool = False
+) -> Any:
     name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
-    kernel = next(vars(module)[name] for module in (runtime, packing, stream_runtime) if name in vars(module))
+    _library.define(
+        schema, tags=[torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * (not is_capturable)
+    )
+    kernel = next(vars(m)[name] for m in (runtime, packing, stream_runtime, checks) if name in vars(m))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxpasses::{name}", fake, lib=_library)
     if after_autograd:
@@ -32,6 +36,10 @@ def _moved(source: torch.Tensor, device: torch.device, *flags: Any) -> torch.Ten
 
 def _same(target: torch.Tensor, *rest: Any) -> torch.Tensor:
     return torch.ops.aten.alias.default(target)
+
+
+def _cloned(value: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return _moved(value, value.device)
 
 
 def _packed(sources: list[torch.Tensor], *rest: Any) -> torch.Tensor:
@@ -96,8 +104,12 @@ stream_boundary = _define("stream_boundary(Tensor[] tensors) -> ()", _nothing)
 # `repair`: the program has no race, so any found after autograd is the compiler's and gets a wait.
 stream_plan = _define("stream_plan(str digest, bool repair) -> ()", _nothing)
 
+# Its value, unless an element of `fails` is set. On a GPU that is a device-side assertion.
+checked = _define("checked(Tensor value, Tensor fails, str message) -> Tensor", _cloned, is_capturable=True)
+raise_if = _define("raise_if(Tensor fails, str message) -> Tensor", _cloned)
+
 _STREAM_OPS = (sync, enter_stream, leave_stream, record_stream, keep_alive, stream_boundary, stream_plan)
-for _op in (wait_transfer, wait_on_host, finish_uploads, *_STREAM_OPS):
+for _op in (wait_transfer, wait_on_host, finish_uploads, raise_if, *_STREAM_OPS):
     fx.node.has_side_effect(_op)
 
 

@@ -90,3 +90,15 @@ def test_the_clocks_answer_as_a_search_of_the_graph_does(gpu, name):
             step,
             *nx.ancestors(order.graph, step),
         }
+
+
+@pytest.mark.parametrize(("meet", "kinds"), [(False, []), (True, ["race"])])
+def test_symbolic_slices_are_told_apart_by_the_prover(gpu, meet, kinds):
+    def halves(x, side):
+        rows = len(x)
+        with torch.cuda.stream(side):
+            x[: rows - rows // 3 if meet else rows // 3].add_(1)
+        x[(rows + 1) // 2 :].mul_(2)
+
+    module = capture(halves, torch.ones(12, 5, device="cuda"), torch.cuda.Stream(), dynamic=True)
+    assert [hazard.kind for hazard in find_hazards(module)] == kinds
