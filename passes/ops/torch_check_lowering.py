@@ -1,9 +1,11 @@
 """How Inductor lowers the check ops."""
 
+import functools
 from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as kernel_ops
 
 from . import definitions as ops
@@ -29,7 +31,39 @@ def _checked(value: Any, fails: Any, message: str) -> Any:
         kernel_ops.device_assert_async(kernel_ops.logical_not(load_failure(index)), message)
         return load_value(index)
 
+    if "finalize" not in vars(V.graph):
+        V.graph.finalize = functools.partial(_finalize, V.graph, V.graph.finalize)  # type: ignore[method-assign]
     # Not realized, so it becomes part of the kernel that reads the value.
     return ir.Pointwise.create(
         device=value.get_device(), dtype=value.get_dtype(), inner_fn=assert_and_load, ranges=value.get_size()
     )
+
+
+def _finalize(graph: Any, finalize: Any) -> None:
+    """A write to the stamps makes Inductor store all that read them, needed or not. It drops the unneeded
+    buffers later, but not one with an assertion in it, so those are emptied here.
+    """
+    needed = {
+        *graph.get_output_names(),
+        *(name for names in graph.additional_buffer_deps.values() for name in names),
+    }
+    for operation in reversed(graph.operations):
+        is_plain = isinstance(operation, ir.ComputedBuffer) and type(operation.data) is ir.Pointwise
+        is_unread = (
+            is_plain and not operation.get_mutation_names() and not operation.get_inputs_that_alias_output()
+        )
+        if is_unread and operation.get_name() not in needed and _holds_a_check(operation):
+            data = operation.data
+            zero = functools.partial(lambda dtype, index: kernel_ops.constant(0, dtype), data.dtype)
+            operation.data = ir.Pointwise(
+                device=data.device, dtype=data.dtype, inner_fn=zero, ranges=data.ranges
+            )
+        else:
+            needed.update(operation.get_read_names())
+    finalize()
+
+
+def _holds_a_check(buffer: Any) -> bool:
+    """The program's own assertions have no readers either."""
+    targets = {node.target for node in buffer.get_origins()}
+    return ops.checked in targets and aten._assert_async.msg not in targets
