@@ -21,6 +21,9 @@ def _raise_if(fails: Any, message: str) -> Any:
 @lowering.register_lowering(ops.checked, type_promotion_kind=None)
 def _checked(value: Any, fails: Any, message: str) -> Any:
     if value.get_device().type == "cpu":
+        loops = getattr(value.data, "data", None)
+        if isinstance(loops, ir.Pointwise) and "indirect_indexing" in loops.inner_fn_opcount().used_ops:
+            value.realize()  # or the check and the readers would each pay the gather's cache misses
         # Adding the flag, which is zero, keeps each reader of the value after the check.
         return lowering.lowerings[aten.add.Tensor](
             value, _raise_if(lowering.lowerings[aten.any.default](fails), message)
