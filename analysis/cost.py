@@ -1,14 +1,15 @@
-"""Modelled durations of single nodes."""
+"""Modelled durations of nodes, and the memory of a graph."""
 
 import functools
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from .aliases import is_view
-from .nodes import is_on_gpu, op_name, tensors_of, value_of
+from .aliases import is_view, storage_owners
+from .nodes import is_on_gpu, op_name, tensor_of, tensors_of, value_of
 from .profile import DeviceProfile
 from .torch_internals import OpOverload, size_hint, tree_map_only
 from .transfers import hinted_bytes
@@ -72,3 +73,25 @@ def _flops(node: fx.Node) -> int:
     values = (*fx.node.map_arg((node.args, node.kwargs), value_of), value_of(node))
     args, kwargs, result = tree_map_only((torch.Tensor, torch.SymInt), hinted, values)
     return flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=result)  # type: ignore[union-attr]
+
+
+def peak_bytes(graph: fx.Graph) -> int:
+    """The most GPU memory that the graph holds at once, besides its inputs."""
+    owners = storage_owners(graph)
+    last_uses = {owners[operand]: node for node in graph.nodes for operand in node.all_input_nodes}
+    freed: Counter[fx.Node] = Counter()
+    held = peak = 0
+    for node in graph.nodes:
+        tensor = tensor_of(node)
+        is_new = (
+            tensor is not None and node.op == "call_function" and owners[node] is node and is_on_gpu(node)
+        )
+        if (
+            tensor is not None
+            and is_new
+            and (not _is_device_op(node) or is_library_call(node) or _is_stored(node))
+        ):
+            held += hinted_bytes(tensor)
+            freed[last_uses.get(node, node)] += hinted_bytes(tensor)
+        peak, held = max(peak, held), held - freed[node]
+    return peak

@@ -9,7 +9,7 @@ import torch
 import fxpasses
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.transfers import transfer_at
-from fxpasses.views.schedule import draw_schedules
+from fxpasses.views.schedule import draw_schedules, schedule_of
 
 
 @dataclass
@@ -41,7 +41,7 @@ def model(make_example: Callable[[], Example]) -> dict[str, Any]:
         }
         for name, timeline in timelines.items()
     }
-    drawing = draw_schedules(timelines)
+    drawing = draw_schedules({name: schedule_of(timeline) for name, timeline in timelines.items()})
     return {"kind": "modelled", "description": "an H100 over PCIe 5", "figures": figures, "drawing": drawing}
 
 

@@ -86,8 +86,8 @@ class Pass(CustomGraphPass):
     def applied(self, node: fx.Node, message: str) -> Remark:
         return Remark(self.name, True, message, source_line(node))
 
-    def declined(self, node: fx.Node, message: str) -> Remark:
-        return Remark(self.name, False, message, source_line(node))
+    def declined(self, node: fx.Node, message: str, advice: str = "") -> Remark:
+        return Remark(self.name, False, message, source_line(node), advice)
 
     def _checked(self, graph: fx.Graph, stage: Stage) -> list[Remark]:
         checkpoint = Checkpoint(graph)
@@ -105,5 +105,5 @@ class Pass(CustomGraphPass):
             warnings.warn(
                 f"The fxpasses pass {self.name} {failure}. {advice}", PassFailedWarning, stacklevel=1
             )
-            return [self.declined(graph.output_node(), failure)]
+            return [self.declined(graph.output_node(), failure, advice)]
         return remarks

@@ -65,12 +65,16 @@ class CheckCounters(Pass):
             if user or is_read_besides_its_update(attribute.name.rpartition(".")[2]):
                 message = f"the step counter {attribute.name} is not in state_dict, so a checkpoint loses it"
                 warnings.warn(f"{message}. fxpasses.persist_counters saves it.", CounterWarning, stacklevel=1)
-                yield self.declined(user or graph.output_node(), message)
+                yield self.declined(user or graph.output_node(), message, "call fxpasses.persist_counters")
         for age in list(counters.ages()):
             stamps, counter = counters.name_of(age.stamps), counters.name_of(age.counter)
             kind, result = value_of(age.stamps), value_of(age.node)
             if result.requires_grad or (kind.is_floating_point() and kind.itemsize < 4):
-                yield self.declined(age.node, f"{stamps} needs a gradient, or is too coarse to hold steps")
+                yield self.declined(
+                    age.node,
+                    f"{stamps} needs a gradient, or is too coarse to hold steps",
+                    "make it an int64 buffer",
+                )
                 continue
             relation = ">=" if self.reject_equal_stamps else ">"
             self._check(age, f"{stamps} {relation} {counter}: the stamps are ahead of the step counter")

@@ -65,7 +65,11 @@ class CoalesceTransfers(Pass):
             if packing < (len(group) - 1) * self.profile.launch_time:
                 worthwhile.append(group)
             elif len(group) > 1:
-                yield self.declined(group[0].node, f"packing {len(group)} small copies would not pay")
+                yield self.declined(
+                    group[0].node,
+                    f"packing {len(group)} small copies would not pay",
+                    "stack them on the host",
+                )
         worthwhile = _without_needed_host_waits(graph, worthwhile)
         if not worthwhile:
             return

@@ -55,7 +55,9 @@ class ElideLayoutCopies(Pass):
                 continue
             if owner in written or copy in written:
                 if takes_strided_input(copy):
-                    yield self.declined(copy, "the copy stays: it or its source is written to")
+                    yield self.declined(
+                        copy, "the copy stays: it or its source is written to", "write to a new tensor"
+                    )
                 continue
             if _move_behind_its_upload(copy, owner):
                 yield self.applied(copy, "the layout now changes on the GPU, after the upload")
@@ -70,7 +72,9 @@ class ElideLayoutCopies(Pass):
             try:
                 relayout = Relayout(copy, _owner_of(source))
             except Loss as loss:
-                yield self.declined(copy, f"the copy stays: {loss}")
+                yield self.declined(
+                    copy, f"the copy stays: {loss}", "store the source in the layout that is needed"
+                )
             else:
                 yield self.applied(copy, "dropped a copy: its readers take the source's layout")
                 relayout.apply()

@@ -70,7 +70,9 @@ class LowerTransfers(Pass):
         if direction is None:
             return self.declined(node, f"a copy from {source.device} to {result.device} is left to Inductor")
         if not spelling.is_plain:
-            return self.declined(node, "sparse and nested tensors and subclasses keep their own copy")
+            return self.declined(
+                node, "sparse and nested tensors and subclasses keep their own copy", "move their plain parts"
+            )
         message = f"made the {'async ' if spelling.non_blocking else ''}{direction} explicit"
         layout = compiled_layout(spelling.source)
         if layout and not layout.dense:

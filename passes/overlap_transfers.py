@@ -64,10 +64,18 @@ class OverlapTransfers(Pass):
         if not found or any(transfer.on_copy_stream for transfer in transfers):
             return
         if not transfers:
-            yield self.declined(found[0].node, "lower-transfers has made no start and wait of this copy")
+            yield self.declined(
+                found[0].node,
+                "lower-transfers has made no start and wait of this copy",
+                "run that pass first",
+            )
             return
         if uses_streams(graph):
-            yield self.declined(transfers[0].node, "the graph schedules streams of its own")
+            yield self.declined(
+                transfers[0].node,
+                "the graph schedules streams of its own",
+                "write plain `.to()` calls with no streams",
+            )
             return
 
         costs = Costs(self.profile)
@@ -81,7 +89,8 @@ class OverlapTransfers(Pass):
             for node, args in flags.items():
                 node.args = args
             figures = f"modelled {before * 1e3:.3g} ms as it is and {after * 1e3:.3g} ms overlapped"
-            yield from (self.declined(t.node, f"overlap would not pay: {figures}") for t in transfers)
+            advice = "use larger example inputs, or set always_overlap"
+            yield from (self.declined(t.node, f"overlap would not pay: {figures}", advice) for t in transfers)
             for upload in host_waits.merge_blocking_uploads(graph, transfers):
                 yield self.applied(upload.node, "made the upload async; the host waits once for all of them")
             return
@@ -138,6 +147,12 @@ class OverlapTransfers(Pass):
                 unless = "" if lead == "always" else ", unless it is pinned and inputs_are_ready is not set"
                 yield self.applied(transfer.node, f"{what} runs beside the previous call{unless}")
             elif transfer.nbytes > self.max_prefetch_bytes:
-                yield self.declined(transfer.node, f"{what} exceeds max_prefetch_bytes")
+                yield self.declined(
+                    transfer.node, f"{what} exceeds max_prefetch_bytes", "raise it, or split the tensor"
+                )
             else:
-                yield self.declined(transfer.node, f"{what} has no independent library call within reach")
+                yield self.declined(
+                    transfer.node,
+                    f"{what} has no independent library call within reach",
+                    "work in chunks, with no in-place op between them",
+                )

@@ -143,13 +143,19 @@ class RecordStreams(Pass):
                 continue
             is_local = storage.node.op != "placeholder"
             if is_local and analysis.streams.lane(stream) == storage.lane:
-                yield self.declined(node, "this record does nothing: that stream allocated the tensor")
+                yield self.declined(
+                    node, "this record does nothing: that stream allocated the tensor", "remove it"
+                )
             elif (
                 is_local
                 and storage.last_holder.op != "output"
                 and analysis.streams.lane(stream) not in storage.last_uses
             ):
-                yield self.declined(node, "this record does nothing: that stream never uses the tensor")
+                yield self.declined(
+                    node,
+                    "this record does nothing: that stream never uses the tensor",
+                    "record the stream that does",
+                )
             replace(node, insert_call(ops.record_stream, tensor, stream, before=node))
 
 

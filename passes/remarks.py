@@ -16,9 +16,12 @@ class Remark:
     applied: bool
     message: str
     line: SourceLine
+    # For a rewrite that was declined: what the user could change.
+    advice: str = ""
 
     def __str__(self) -> str:
-        return f"[{self.pass_name}] {'' if self.applied else 'declined: '}{self.message} ({self.line})"
+        text = f"{self.message}; {self.advice}" if self.advice else self.message
+        return f"[{self.pass_name}] {'' if self.applied else 'declined: '}{text} ({self.line})"
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import fx
 
 from fxpasses.analysis.nodes import Stage
+from fxpasses.passes import Pass
 from fxpasses.passes.torch_internals import CustomGraphPass
 
 from .pipeline import Pipeline, default_pipeline
@@ -53,15 +54,16 @@ class _PostGradHook(_Hook, InferenceAwarePass):  # type: ignore[misc]
     pass
 
 
+def passes_at(pipeline: Pipeline, stage: Stage) -> list[Pass]:
+    # The joint graph is the post-grad graphs before their split: one of the two stages is enough.
+    return [p for p in pipeline if stage in p.stages and (stage != "joint" or "post_grad" not in p.stages)]
+
+
 def hook_settings(pipeline: Pipeline, options: Mapping[str, Any]) -> dict[str, Any]:
     """The Inductor settings that run the pipeline after the passes in `options` or in Inductor's config."""
     settings = {}
     for stage, name in HOOKS.items():
-        # The joint graph is the post-grad graphs before their split: one of the two stages is enough.
-        passes = [
-            p for p in pipeline if stage in p.stages and (stage != "joint" or "post_grad" not in p.stages)
-        ]
-        if passes:
+        if passes := passes_at(pipeline, stage):
             kind = _PostGradHook if stage == "post_grad" else _Hook
             settings[name] = kind(options.get(name, getattr(inductor_config, name)), Pipeline(passes), stage)
     return settings

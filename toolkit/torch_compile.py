@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -34,6 +34,33 @@ def compile_with_inductor(
 
     naming: dict[str, Any] = {"compile_region_name": name} if name else {}
     return compile_fx(graph, inputs, config_patches=settings, **naming)  # type: ignore[return-value]
+
+
+def compile_without_code(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], stop: type[BaseException]
+) -> Callable[..., Any]:
+    """A post-grad hook raises `stop`, and that graph is then run op by op."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def compile_part(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        with suppress(stop):
+            return compile_fx_inner(part, *args, **kwargs)
+
+        def run(values: list[Any]) -> Any:
+            return _OpByOp(part).boxed_run(values)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    return compile_fx(graph, inputs, compile_part, config_patches=settings)  # type: ignore[return-value]
+
+
+class _OpByOp(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        # Its kernel makes this same call, out of the virtual GPU's sight.
+        if target is torch.ops.prims.device_put.default:
+            return args[0].to(args[1], non_blocking=any(args[2:]) or kwargs.get("non_blocking", False))
+        return super().call_function(target, args, kwargs)
 
 
 @contextmanager

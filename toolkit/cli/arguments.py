@@ -12,6 +12,7 @@ from .checking import check_script
 from .demo import demo_model
 from .emitting import emit_and_report, load_factory
 from .errors import CommandError
+from .explaining import explain_to
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "calibrate":
             return calibrate_to(args.out)
         factory = demo_model if args.command == "demo" else load_factory(args.factory)
+        if args.command == "explain":
+            return explain_to(factory, args.out, args.trace, args.dynamic, args.backward)
         return emit_and_report(factory, args.out, args.arch, args.dynamic, args.backward, not args.no_check)
     except CommandError as error:
         print(f"fxpasses {args.command}: {error}", file=sys.stderr)
@@ -38,14 +41,24 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="take a built-in model with host weights to CUDA code")
     emit = commands.add_parser("emit", help="do the same for your model")
-    emit.add_argument(
-        "factory", metavar="module:factory", help="a function that returns (model, example inputs)"
+    explain = commands.add_parser("explain", help="report what the passes do to your model")
+    explain.add_argument(
+        "--out",
+        type=Path,
+        default=Path("fxpasses-report.html"),
+        help="HTML, or a .json; default: %(default)s",
     )
+    explain.add_argument("--trace", type=Path, help="also write the timeline for Perfetto")
+    for command in (emit, explain):
+        command.add_argument(
+            "factory", metavar="module:factory", help="a function that returns (model, example inputs)"
+        )
+    for command in (demo, emit, explain):
+        command.add_argument("--dynamic", action="store_const", const=True, help="compile for symbolic sizes")
+        command.add_argument("--backward", action="store_true", help="compile with gradients on")
     for command in (demo, emit):
         command.add_argument("--out", type=Path, default=Path("fxpasses-out"), help="default: %(default)s")
         command.add_argument("--arch", default="sm_90", help=f"{', '.join(CARDS)}; default: %(default)s")
-        command.add_argument("--dynamic", action="store_const", const=True, help="compile for symbolic sizes")
-        command.add_argument("--backward", action="store_true", help="emit with gradients on")
         command.add_argument("--no-check", action="store_true", help="do not run the program against eager")
     check = commands.add_parser("check", help="run a script under the virtual GPU and list its hazards")
     check.add_argument("--json", action="store_true", help="print a JSON report; the script prints to stderr")

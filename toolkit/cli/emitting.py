@@ -15,7 +15,7 @@ from fxpasses.analysis.torch_internals import tree_leaves, tree_map_only
 from fxpasses.emit.program import Program, emit
 from fxpasses.emit.torch_target import require_cuda_compiler
 from fxpasses.pipeline import Pipeline
-from fxpasses.views.schedule import draw_schedules
+from fxpasses.views.schedule import draw_schedules, schedule_of
 from fxpasses.virtual.cards import card_for
 from fxpasses.virtual.gpu import virtual_gpu
 
@@ -56,7 +56,7 @@ def emit_and_report(
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
     with virtual_gpu() as gpu:
         _step(1, "building the model on a virtual GPU")
-        model, args, kwargs = _unpacked(factory())
+        model, args, kwargs = unpacked(factory())
         with torch.set_grad_enabled(backward):
             settings: dict[str, Any] = {"arch": arch, "dynamic": dynamic, "kwargs": kwargs}
             _step(2, f"compiling with stock Inductor, for an {card.name}")
@@ -77,7 +77,7 @@ def _step(number: int, text: str) -> None:
     print(f"[{number}/5] {text}", flush=True)
 
 
-def _unpacked(made: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+def unpacked(made: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
         raise CommandError(f"the factory must return (model, example inputs), not this {type(made).__name__}")
     model, inputs = made
@@ -88,7 +88,14 @@ def _unpacked(made: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str,
 
 def _show(stock: Program, program: Program) -> None:
     print()
-    print(draw_schedules({"before (stock)": stock._timeline(), "after (fxpasses)": program._timeline()}))
+    print(
+        draw_schedules(
+            {
+                "before (stock)": schedule_of(stock._timeline()),
+                "after (fxpasses)": schedule_of(program._timeline()),
+            }
+        )
+    )
     remarks = list(dict.fromkeys(map(str, program.remarks)))
     hidden = [f"... and {len(remarks) - _REMARKS_SHOWN} more"] * (len(remarks) > _REMARKS_SHOWN)
     print("", *remarks[:_REMARKS_SHOWN], *hidden, "", sep="\n")

@@ -20,7 +20,8 @@ from fxpasses.torch_compile import compile_with_inductor
 from fxpasses.virtual.cards import card_for
 
 from .kernels import Kernel
-from .torch_codegen import check_settings, collected_wrappers
+from .torch_codegen import collected_wrappers
+from .torch_settings import check_settings
 from .torch_target import declared, has_real_gpu, require_cuda_compiler
 from .torch_tracing import Traced
 from .torch_wrapper import Wrapper

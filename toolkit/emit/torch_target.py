@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,11 +17,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fxpasses.virtual.cards import Card
+from fxpasses.virtual.cards import CARDS, Card
 from fxpasses.virtual.gpu import VirtualGpu, open_gpu, virtual_gpu
 from fxpasses.virtual.torch_driver import Patches, patched
 
 from . import torch_autograd
+from .torch_settings import compiling_afresh
 
 # The patches are for the whole process.
 _one_at_a_time = threading.RLock()
@@ -63,6 +64,13 @@ def declared(card: Card) -> Iterator[None]:
             stack.enter_context(_attention_unfused_on_the_gpu())
         stack.enter_context(_forgetting_the_device())
         stack.enter_context(patched(_card(card)))
+        yield
+
+
+@contextmanager
+def compiling_for_a_gpu() -> Iterator[None]:
+    """With no cache, and for an H100 if this torch has CUDA at all."""
+    with declared(CARDS["sm_90"]) if torch.version.cuda else nullcontext(), compiling_afresh():
         yield
 
 

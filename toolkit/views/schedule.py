@@ -1,22 +1,122 @@
-"""A modelled timeline as text."""
+"""What each stream and the host do when, as plain data, as text and as a Chrome trace."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from fxpasses.analysis.timeline import Timeline
+from torch import fx
+
+from fxpasses.analysis.source_lines import source_line
+from fxpasses.analysis.timeline import COMPUTE, HOST, Timeline
 
 _WIDTH = 72
-_MARKS = {"kernel": "#", "upload": "^", "download": "v"}
+_MARKS = {"kernel": "#", "upload": "^", "download": "v", "wait": "."}
 
 
-def draw_schedules(timelines: Mapping[str, Timeline]) -> str:
-    """One lane for each stream, all on one scale."""
-    longest = max(timeline.total for timeline in timelines.values()) or 1.0
+@dataclass(frozen=True)
+class Bar:
+    lane: str
+    # "kernel", "upload", "download", or "wait" on the host.
+    kind: str
+    name: str
+    start: float
+    end: float
+    nbytes: int = 0
+    line: str = ""
+    has_hazard: bool = False
+
+
+@dataclass(frozen=True)
+class Arrow:
+    """What `source` finishes at `start` lets `target` go on at `end`."""
+
+    source: str
+    target: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Times are in seconds, and `kind` says whether they are "modelled" or "measured"."""
+
+    kind: str
+    seconds: float
+    bars: list[Bar]
+    arrows: list[Arrow]
+    peak_bytes: int = 0
+
+    @property
+    def lanes(self) -> list[str]:
+        ranks = {HOST: 0, "upload": 1, COMPUTE: 2, "download": 4}
+        return sorted({HOST, *(bar.lane for bar in self.bars)}, key=lambda lane: (ranks.get(lane, 3), lane))
+
+
+def schedule_of(timeline: Timeline, racing: Collection[fx.Node] = ()) -> Schedule:
+    bars = [
+        Bar(
+            s.stream,
+            s.kind,
+            s.node.name,
+            s.start,
+            s.end,
+            s.nbytes,
+            str(source_line(s.node)),
+            s.node in racing,
+        )
+        for s in timeline.spans
+    ]
+    arrows = [Arrow(w.waited, w.waiter, w.arrival, max(w.start, w.arrival)) for w in timeline.waits]
+    bars += [
+        Bar(HOST, "wait", wait.node.name, wait.start, arrow.end, line=str(source_line(wait.node)))
+        for wait, arrow in zip(timeline.waits, arrows, strict=True)
+        if wait.waiter == HOST
+    ]
+    return Schedule("modelled", timeline.total, bars, arrows)
+
+
+def draw_schedules(schedules: Mapping[str, Schedule]) -> str:
+    """One line for each lane that is used, all on one scale."""
+    longest = max(schedule.seconds for schedule in schedules.values()) or 1.0
     lines = []
-    for title, timeline in timelines.items():
-        lines.append(f"{title}: {timeline.total * 1e3:.3g} ms, modelled")
-        for stream in ("upload", "compute", "download"):
-            if spans := [span for span in timeline.spans if span.stream == stream]:
+    for title, schedule in schedules.items():
+        lines.append(f"{title}: {schedule.seconds * 1e3:.3g} ms, {schedule.kind}")
+        for lane in schedule.lanes:
+            if bars := [bar for bar in schedule.bars if bar.lane == lane]:
                 moments = ((column + 0.5) / _WIDTH * longest for column in range(_WIDTH))
-                marks = (next((_MARKS[s.kind] for s in spans if s.start <= t < s.end), " ") for t in moments)
-                lines.append(f"  {stream:>8} stream |{''.join(marks)}|")
-    return "\n".join([*lines, "  " + "   ".join(f"{mark} {kind}" for kind, mark in _MARKS.items())])
+                marks = (next((_mark(bar) for bar in bars if bar.start <= t < bar.end), " ") for t in moments)
+                label = lane if lane == HOST or "stream" in lane else f"{lane} stream"
+                lines.append(f"  {label:>15} |{''.join(marks)}|")
+    shown = {
+        _mark(bar): "hazard" if bar.has_hazard else bar.kind for s in schedules.values() for bar in s.bars
+    }
+    return "\n".join([*lines, "  " + "   ".join(f"{mark} {kind}" for mark, kind in sorted(shown.items()))])
+
+
+def _mark(bar: Bar) -> str:
+    return "!" if bar.has_hazard else _MARKS[bar.kind]
+
+
+def chrome_trace(schedules: Mapping[str, Schedule]) -> dict[str, Any]:
+    """A process for each schedule, and a thread for each lane."""
+    events: list[dict[str, Any]] = []
+    for pid, (title, schedule) in enumerate(schedules.items(), 1):
+        places = {lane: {"pid": pid, "tid": tid} for tid, lane in enumerate(schedule.lanes, 1)}
+        events.append(
+            {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"{title}, {schedule.kind}"}}
+        )
+        events += (
+            {"ph": "M", "name": "thread_name", "args": {"name": lane}} | at for lane, at in places.items()
+        )
+        for bar in schedule.bars:
+            times = {"ts": bar.start * 1e6, "dur": (bar.end - bar.start) * 1e6}
+            facts = {"bytes": bar.nbytes, "line": bar.line, "hazard": bar.has_hazard}
+            events.append(
+                {"ph": "X", "name": bar.name, "cat": bar.kind, "args": facts} | times | places[bar.lane]
+            )
+        for arrow in (a for a in schedule.arrows if {a.source, a.target} <= places.keys()):
+            flow = {"name": "wait", "cat": "wait", "id": len(events)}
+            # A flow starts inside the slice that it leaves.
+            events.append(flow | {"ph": "s", "ts": arrow.start * 1e6 - 0.01} | places[arrow.source])
+            events.append(flow | {"ph": "f", "ts": arrow.end * 1e6} | places[arrow.target])
+    return {"traceEvents": events}

@@ -1,0 +1,68 @@
+"""`explain`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxpasses.analysis import DeviceProfile, Hazard, find_hazards
+from fxpasses.analysis.nodes import is_backward
+from fxpasses.emit.torch_target import has_real_gpu
+from fxpasses.pipeline import Pipeline, configured
+from fxpasses.recording import Recording
+from fxpasses.torch_compile import inductor_settings
+from fxpasses.views.schedule import Schedule
+
+from .report import Report
+from .schedules import joined, measured, modelled
+from .torch_frames import visit_graphs
+
+
+def explain(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    pipeline: Pipeline | None = None,
+    dynamic: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    measure: bool = False,
+) -> Report:
+    """What the pipeline does to `function(*args, **kwargs)`, beside stock Inductor.
+
+    Nothing is run unless the function has a graph break, or `measure` asks for times from a real GPU.
+    """
+    if measure and not has_real_gpu():
+        raise ValueError("measure=True needs a real GPU; without it the times are modelled")
+    passes, others = configured(pipeline, options)
+    settings, kwargs = inductor_settings(None, others), dict(kwargs or {})
+    profile = next(
+        (p for each in passes if isinstance(p := getattr(each, "profile", None), DeviceProfile)), None
+    )
+    hazards: list[Hazard] = []
+    parts: dict[str, list[Schedule]] = {"before": [], "after": []}
+    backward_parts: dict[str, list[Schedule]] = {"before": [], "after": []}
+
+    def note(side: str, graph: fx.Graph) -> None:
+        found = find_hazards(graph)
+        hazards.extend(found if side == "after" else [])
+        (backward_parts if is_backward(graph) else parts)[side].append(modelled(graph, profile, found))
+
+    stock = Recording(Pipeline([]), finished=functools.partial(note, "before"))
+    ours = Recording(passes, finished=functools.partial(note, "after"))
+
+    def visit(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        for recording in (stock, ours):
+            recording.compile(graph, inputs, settings)
+
+    visit_graphs(function, args, kwargs, dynamic, visit)
+    if not parts["after"]:
+        raise ValueError("the function has no tensor operation to compile")
+    before, after = (joined([*parts[side], *reversed(backward_parts[side])]) for side in parts)
+    if measure:
+        before = measured(function, args, kwargs, dynamic=dynamic, options=others)
+        own = {**others, "fxpasses.pipeline": passes}
+        after = measured(function, args, kwargs, backend="fxpasses", dynamic=dynamic, options=own)
+    name = getattr(function, "__name__", type(function).__name__)
+    return Report(name, before, after, ours.stages, ours.remarks, list(dict.fromkeys(hazards)))

@@ -1,0 +1,67 @@
+"""Hands each graph of a function to a callback, across graph breaks too."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C._dynamo.eval_frame import reset_code
+from torch._dynamo import convert_frame
+from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+from fxpasses import virtual
+from fxpasses.emit.torch_target import compiling_for_a_gpu, has_real_gpu
+from fxpasses.emit.torch_tracing import Traced
+from fxpasses.virtual.gpu import open_gpu, virtual_gpu
+from fxpasses.virtual.torch_driver import patched
+
+_CONVERT_FRAME = convert_frame.CatchErrorsWrapper.__call__
+_VIRTUAL_GPU = str(Path(virtual.__file__).parent)
+_MOST_COMPILES = 256
+
+
+def visit_graphs(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    dynamic: bool | None,
+    visit: Callable[[fx.GraphModule, Sequence[Any]], None],
+) -> None:
+    """A function with a break is run once, since the code after the break needs real values."""
+
+    def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        untouched = copy.deepcopy(graph)
+        visit(graph, inputs)
+        return untouched
+
+    try:
+        with compiling_for_a_gpu():
+            return Traced(function, backend, dynamic).compile(args, kwargs)
+    except (Unsupported, UserError):
+        pass
+    codes = set()
+
+    def convert(wrapper: Any, frame: Any, *rest: Any) -> Any:
+        if frame.f_code.co_filename.startswith(_VIRTUAL_GPU):
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        # The virtual GPU looks away only while Dynamo traces.
+        with compiling_for_a_gpu():
+            converted = _CONVERT_FRAME(wrapper, frame, *rest)
+        codes.update([frame.f_code] * bool(converted.guarded_code))
+        return converted
+
+    limits = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILES)
+    with _some_gpu(), limits, patched({convert_frame.CatchErrorsWrapper: {"__call__": convert}}):
+        try:
+            torch._dynamo.optimize(backend, dynamic=dynamic)(lambda: function(*args, **kwargs))()
+        finally:
+            for code in codes:
+                reset_code(code)
+
+
+def _some_gpu() -> AbstractContextManager[Any]:
+    return nullcontext() if open_gpu() or has_real_gpu() or not torch.version.cuda else virtual_gpu()
