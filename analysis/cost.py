@@ -59,7 +59,9 @@ def _is_device_op(node: fx.Node) -> bool:
 
 def _is_stored(node: fx.Node) -> bool:
     return any(
-        _is_stored(user) if is_view(user) else is_library_call(user) or not _is_device_op(user)
+        _is_stored(user)
+        if is_view(user) and user.op != "output"
+        else is_library_call(user) or not _is_device_op(user)
         for user in node.users
     )
 

@@ -12,6 +12,12 @@ Stage = Literal["pre_grad", "joint", "post_grad"]
 STAGES: tuple[Stage, ...] = ("pre_grad", "joint", "post_grad")
 
 
+def graph_of(graph: fx.Graph | fx.GraphModule) -> fx.Graph:
+    if not isinstance(graph, (fx.Graph, fx.GraphModule)):
+        raise TypeError(f"expected an fx.Graph or GraphModule, not a {type(graph).__name__}")
+    return graph.graph if isinstance(graph, fx.GraphModule) else graph
+
+
 def stage_of(graph: fx.Graph) -> Stage:
     if not any("val" in node.meta for node in graph.nodes) or any(
         "example_value" in node.meta for node in graph.nodes

@@ -13,7 +13,7 @@ from .accesses import Access, only_allocates
 from .aliases import storage_owners
 from .happens_before import HOST, HappensBefore, Step
 from .hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
-from .nodes import op_name, tensor_of, tensors_of
+from .nodes import graph_of, op_name, tensor_of, tensors_of
 from .overlap import overlaps, view_key
 from .source_lines import SourceLine, source_line
 from .torch_internals import device_of
@@ -95,14 +95,19 @@ class StreamAnalysis:
                         yield Loan(storage, step, join)
 
     def hazards(self) -> list[Hazard]:
-        found = [race.hazard for race in self.races]
+        return list(dict.fromkeys(hazard for hazard, _ in self.hazards_with_nodes()))
+
+    def hazards_with_nodes(self) -> Iterator[tuple[Hazard, tuple[fx.Node | None, ...]]]:
+        yield from ((race.hazard, (race.first.node, race.second.node)) for race in self.races)
         for storage, step, _ in self.loans():
             fix = record_fix(describe(step.lane), describe(str(storage.lane)))
             # The caller decides when an input or a result goes, but cannot know of our copy streams.
             is_callers = storage.node.op in ("placeholder", "get_attr") or storage.last_holder.op == "output"
             if not is_callers or step.lane.startswith("own:"):
-                found.append(Hazard("use-after-free", _line(step), source_line(storage.last_holder), fix))
-        return list(dict.fromkeys(found))
+                yield (
+                    Hazard("use-after-free", _line(step), source_line(storage.last_holder), fix),
+                    (step.node,),
+                )
 
     def _play(self, node: fx.Node) -> None:
         for result in (node, *(node.users if tensor_of(node) is None and node.op != "output" else ())):
@@ -166,7 +171,7 @@ def find_hazards(graph: fx.Graph | fx.GraphModule) -> list[Hazard]:
     >>> [hazard.kind for hazard in find_hazards(capture(total, torch.ones(4)))]
     ['host-race']
     """
-    return StreamAnalysis(graph.graph if isinstance(graph, fx.GraphModule) else graph).hazards()
+    return StreamAnalysis(graph_of(graph)).hazards()
 
 
 def describe(lane: str) -> str:

@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +22,15 @@ class SourceLine:
     def code(self) -> str:
         return linecache.getline(self.filename, self.lineno).strip()
 
+    @property
+    def place(self) -> str:
+        """A notebook's cell goes by its number, since its file is a temporary one."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        cell = shell.compile.format_code_name(self.filename) if shell else None
+        return f"{cell[1] if cell else self.filename}:{self.lineno}"
+
     def __str__(self) -> str:
-        return f"{self.filename}:{self.lineno}: {self.code}".rstrip(": ")
+        return f"{self.place}: {self.code}".rstrip(": ")
 
 
 def is_torch_file(filename: str) -> bool:

@@ -89,6 +89,8 @@ class Timeline:
             if not non_blocking:
                 self._wait(node, HOST, *self._now(own))
         elif name in WAITS:
+            if (start := transfer_at(argument(node, 0, "target"))) and not start.non_blocking:
+                return
             arrival = self._arrivals.get(argument(node, 0, "target")) or self._now(own)
             self._wait(node, HOST if is_host_wait(node) else own, *arrival)
         elif name == PACK:

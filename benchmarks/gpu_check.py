@@ -23,7 +23,16 @@ def run_tests() -> dict[str, object]:
     workers = ["-n", str(min(os.cpu_count() or 1, 14))] if importlib.util.find_spec("xdist") else []
     settings = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
     # The other tests import packages that the machine may lack.
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *workers, "tests/gpu"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--disable-warnings",
+        *workers,
+        "tests/gpu",
+    ]
     done = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True, check=False)
     print(done.stdout, flush=True)
     return {"passed": done.returncode == 0, "summary": done.stdout.strip().rpartition("\n")[2]}

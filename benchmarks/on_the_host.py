@@ -102,15 +102,24 @@ def _repeated(block: fx.GraphModule, nodes: int) -> fx.Graph:
     return graph
 
 
-def compile_time() -> dict[str, Any]:
+def _layer() -> fx.GraphModule:
     def layer(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return nn.functional.gelu(x @ weight.to("cuda", non_blocking=True)).softmax(-1) + x
 
-    with fxpasses.virtual_gpu(), fxpasses.config.patch(strict=True):
-        block = capture(
-            layer, torch.empty(2048, 2048, device="cuda"), torch.empty(2048, 2048), stage="post_grad"
-        )
-    figures = {}
+    with fxpasses.virtual_gpu():
+        x, weight = torch.empty(2048, 2048, device="cuda"), torch.empty(2048, 2048)
+        return capture(layer, x, weight, stage="post_grad")
+
+
+def drawing_time() -> dict[str, Any]:
+    graph = _repeated(_layer(), 10_000)
+    figures = {f"{len(graph.nodes):,} nodes": {"s": _seconds(lambda: fxpasses.draw(graph).svg)}}
+    return {"kind": "measured", "description": "fxpasses.draw, to SVG", "figures": figures}
+
+
+@fxpasses.config.patch(strict=True)
+def compile_time() -> dict[str, Any]:
+    block, figures = _layer(), {}
     for size in SIZES:
         graph = _repeated(block, size)
         nodes = len(graph.nodes)

@@ -43,7 +43,7 @@ class Pass(CustomGraphPass):
     stages: ClassVar[tuple[Stage, ...]] = STAGES
 
     def __init_subclass__(cls) -> None:
-        if not cls.__name__.startswith("_"):
+        if not cls.__name__.startswith("_") and "name" not in vars(cls):
             pass_names.add(kebab_case(cls.__name__))
 
     @property

@@ -13,7 +13,9 @@ from fxpasses.analysis.user_streams import annotated_stream, uses_streams
 
 
 class VerificationError(RuntimeError):
-    pass
+    def __init__(self, message: str, check: str = "verification") -> None:
+        super().__init__(message)
+        self.check = check
 
 
 class Checkpoint:
@@ -27,10 +29,12 @@ class Checkpoint:
     def verify(self) -> None:
         self._graph.lint()
         if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
-            raise VerificationError(f"the pass added the guard {added[0].expr}")
+            raise VerificationError(f"the pass added the guard {added[0].expr}", "guards")
         hazards = _hazards(self._graph)
         if new := Counter(hazard.kind for hazard in hazards) - self._hazards:
-            raise VerificationError(f"the pass added a {next(h for h in hazards if h.kind in new)}")
+            raise VerificationError(
+                f"the pass added a {next(h for h in hazards if h.kind in new)}", "hazards"
+            )
 
     def restore(self) -> None:
         """An added guard stays: later answers may rest on it, and it costs a recompile at worst."""

@@ -17,7 +17,7 @@ def modules_with_examples():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("name", modules_with_examples())
+@pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_examples_run(name):
     results = doctest.testmod(importlib.import_module(name))
     assert results.attempted and not results.failed

@@ -26,7 +26,7 @@ from fxpasses.passes.torch_internals import CustomGraphPass
 
 
 @dataclass(frozen=True)
-class _Foreign(Pass):
+class Foreign(Pass):
     """A function of a graph, or a `CustomGraphPass`, run after autograd."""
 
     function: Callable[[fx.Graph], Any]
@@ -60,7 +60,7 @@ class Pipeline(CustomGraphPass):
 
     def __init__(self, passes: Iterable[Pass | Callable[[fx.Graph], Any]]) -> None:
         nested = (each if isinstance(each, Pipeline) else [each] for each in passes)
-        self.passes = tuple(p if isinstance(p, Pass) else _Foreign(p) for group in nested for p in group)
+        self.passes = tuple(p if isinstance(p, Pass) else Foreign(p) for group in nested for p in group)
 
     def __call__(  # type: ignore[override]
         self, graph: fx.Graph | fx.GraphModule, stage: Stage | None = None
@@ -122,4 +122,4 @@ def configured(
 
 
 def _option_names(each: Pass) -> set[str]:
-    return set() if isinstance(each, _Foreign) else {field.name for field in dataclasses.fields(each)}
+    return set() if isinstance(each, Foreign) else {field.name for field in dataclasses.fields(each)}

@@ -1,5 +1,6 @@
 """Runs a pipeline inside a compile that stops short of code, and keeps the graph after each pass."""
 
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,23 +36,13 @@ class Stage:
 
 
 class Recording:
-    """`finished` sees each post-grad graph after the last pass, and `each_pass` the graph after any."""
+    """`finished` sees each post-grad graph after the last pass."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        *,
-        only: Phase | None = None,
-        finished: Callable[[fx.Graph], None] = lambda graph: None,
-        each_pass: Callable[[Pass, fx.Graph, Phase], None] = lambda *seen: None,
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, finished: Callable[[fx.Graph], None] = lambda graph: None) -> None:
         self.stages: list[Stage] = []
         self.remarks: list[Remark] = []
-        self._finished, self._each_pass, self._graphs = finished, each_pass, 0
-        self._passes = {
-            phase: passes_at(pipeline, phase) if only is None else list(pipeline) * (phase == only)
-            for phase in HOOKS
-        }
+        self._finished, self._graphs = finished, 0
+        self._passes = {phase: passes_at(pipeline, phase) for phase in HOOKS}
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
         """What it gives runs the post-grad graphs op by op."""
@@ -73,7 +64,6 @@ class Recording:
             self.remarks += each.apply(graph, phase)
             before, rows = rows, rows_of(graph)
             self.stages.append(Stage(title, phase, each.name, rows, before))
-            self._each_pass(each, graph, phase)
         if phase == "post_grad":
             self._finished(graph)
             raise Stop
@@ -88,8 +78,9 @@ class _Hook(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         self.run(graph, self.phase)
 
-    def uuid(self) -> None:
-        return None
+    def uuid(self) -> str:
+        """Matches no cache entry. With None, torch would log a warning."""
+        return uuid.uuid4().hex
 
     def __iter__(self) -> Iterator[Pass]:
         return iter(self.passes)

@@ -98,3 +98,13 @@ def test_calls_queued_far_ahead_are_right(name):
     results = [with_delays(compiled, [torch.cuda.current_stream()])(*batch) for batch in batches]
     assert not runtime._flights
     torch.testing.assert_close(results, [function(*batch) for batch in batches], rtol=1e-3, atol=1e-3)
+
+
+def test_explain_measures_copies_and_kernels():
+    def product(x, weight):
+        return x @ x @ weight.to("cuda", non_blocking=True)
+
+    x, weight = torch.randn(4096, 4096, device="cuda"), torch.randn(4096, 4096).pin_memory()
+    report = fxpasses.explain(product, x, weight, measure=True)
+    assert report.after.kind == "measured" and {"upload", "kernel"} <= {bar.kind for bar in report.after.bars}
+    assert len(report.after.lanes) > len(report.before.lanes)

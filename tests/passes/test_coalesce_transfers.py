@@ -7,7 +7,7 @@ from wrappers import launches, steps
 import fxpasses
 from fxpasses.passes import CoalesceTransfers, LowerTransfers
 from fxpasses.passes.ops import packing
-from fxpasses.testing import capture, op_names
+from fxpasses.testing import assert_unchanged, capture, op_names
 
 pytestmark = pytest.mark.inductor
 DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.uint8, torch.bool)
@@ -123,9 +123,7 @@ def test_a_few_or_large_copies_are_left_alone():
 def test_a_group_stays_within_its_limit_and_a_second_run_changes_nothing():
     module, remarks = coalesced(total, [torch.empty(25) for _ in range(48)], max_coalesced_bytes=1600)
     assert [remark.message for remark in remarks] == ["merged 16 uploads of 1,600 bytes into one"] * 3
-    once = module.code
-    CoalesceTransfers(max_coalesced_bytes=1600)(module)
-    assert module.code == once
+    assert_unchanged(CoalesceTransfers(max_coalesced_bytes=1600), module)
 
 
 def test_a_download_that_needs_another_does_not_travel_with_it(gpu):

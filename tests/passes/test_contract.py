@@ -45,7 +45,7 @@ def captured():
     return capture(lambda x: x.sin().cos(), torch.ones(5), stage="post_grad", dynamic=True)
 
 
-@pytest.mark.parametrize("each", fxpasses.default_pipeline(), ids=lambda each: each.name)
+@pytest.mark.parametrize("each", list(fxpasses.default_pipeline()), ids=lambda each: each.name)
 def test_a_pass_is_a_frozen_picklable_custom_graph_pass(each):
     assert isinstance(each, CustomGraphPass)
     assert pickle.loads(pickle.dumps(each)) == each

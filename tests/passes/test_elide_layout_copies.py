@@ -6,7 +6,7 @@ from wrappers import steps
 
 import fxpasses
 from fxpasses.passes import ElideLayoutCopies
-from fxpasses.testing import capture, op_names
+from fxpasses.testing import assert_equivalent, capture, op_names
 
 pytestmark = pytest.mark.inductor
 
@@ -15,9 +15,8 @@ def elided(function, *args, dynamic=None):
     """The copies before and after, and the remarks."""
     module = capture(function, *args, stage="post_grad", dynamic=dynamic)
     before = op_names(module).count("aten::clone")
-    remarks, once = ElideLayoutCopies()(module), module.code
-    ElideLayoutCopies()(module)
-    assert module.code == once
+    remarks = ElideLayoutCopies()(module)
+    assert_equivalent(ElideLayoutCopies(), function, *args, dynamic=dynamic, rtol=1e-4, atol=1e-4)
     return before, op_names(module).count("aten::clone"), " ".join(remark.message for remark in remarks)
 
 

@@ -6,7 +6,7 @@ from wrappers import steps, without_names
 
 import fxpasses
 from fxpasses.passes import LowerTransfers
-from fxpasses.testing import capture, op_names
+from fxpasses.testing import assert_equivalent, assert_unchanged, capture, op_names
 
 pytestmark = pytest.mark.inductor
 STOCK = fxpasses.Pipeline([])
@@ -40,20 +40,15 @@ def test_every_spelling_becomes_a_transfer_with_its_flag(gpu, stage):
 @pytest.mark.parametrize(
     "name", ["every_upload_spelling", "in_place_download_then_host_read", "pin_then_upload"]
 )
-def test_a_second_run_changes_nothing(gpu, name, stage):
+def test_it_keeps_the_contract_at_each_stage(gpu, name, stage):
     function = programs.PROGRAMS[name]
-    module = capture(function, *arguments(function), stage=stage)
-    LowerTransfers()(module)
-    once = module.code
-    LowerTransfers()(module)
-    assert module.code == once
+    assert_equivalent(LowerTransfers(), function, *arguments(function), stage=stage)
 
 
 def test_a_move_that_returns_its_input_is_left_alone(gpu):
     module = capture(programs.same_device_move, *arguments(programs.same_device_move))
-    before = module.code
     assert LowerTransfers()(module) == []
-    assert module.code == before
+    assert_unchanged(LowerTransfers(), module)
 
 
 def test_a_copy_between_gpus_is_declined_at_its_line(gpu):

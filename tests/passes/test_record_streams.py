@@ -10,7 +10,7 @@ import fxpasses
 from fxpasses.analysis import find_hazards
 from fxpasses.analysis.user_streams import Streams
 from fxpasses.passes import RecordStreams, StreamRaceWarning
-from fxpasses.testing import capture, op_names
+from fxpasses.testing import assert_unchanged, capture, op_names
 
 pytestmark = pytest.mark.inductor
 
@@ -125,9 +125,7 @@ def test_a_missing_wait_is_inserted_on_request(gpu):
 def test_a_second_run_changes_nothing(gpu, name):
     module = capture(CASES[name], *arguments())
     RecordStreams()(module)
-    once = module.code
-    RecordStreams()(module)
-    assert module.code == once
+    assert_unchanged(RecordStreams(), module)
 
 
 @pytest.mark.filterwarnings("error::fxpasses.passes.StreamRaceWarning")

@@ -202,8 +202,8 @@ def test_lowering_in_one_hook_is_correct(gpu, hook, name):
 
 
 def test_each_pass_shows_in_torchs_logs_under_its_name(a_b, caplog):
-    torch._logging.set_logs(post_grad_graphs=True)
-    log = logging.getLogger("torch._inductor.compile_fx.__post_grad_graphs")
+    torch._logging.set_logs(pre_grad_graphs=True, post_grad_graphs=True)
+    log = logging.getLogger("torch._inductor.compile_fx")
     log.addHandler(caplog.handler)
     try:
         torch.compile(product, backend="fxpasses")(*a_b)

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,6 +40,11 @@ _CACHING_MODULES = (
 
 def has_real_gpu() -> bool:
     return open_gpu() is None and torch.cuda.is_available()
+
+
+def some_gpu() -> AbstractContextManager[Any]:
+    """Opens a virtual GPU, unless there is a GPU already or this torch has no CUDA."""
+    return nullcontext() if open_gpu() or has_real_gpu() or not torch.version.cuda else virtual_gpu()
 
 
 def require_cuda_compiler() -> None:

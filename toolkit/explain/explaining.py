@@ -1,14 +1,17 @@
 """`explain`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from fxpasses.analysis import DeviceProfile, Hazard, find_hazards
+from fxpasses.analysis import DeviceProfile, Hazard
 from fxpasses.analysis.nodes import is_backward
+from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.emit.torch_target import has_real_gpu
+from fxpasses.passes import StreamRaceWarning
 from fxpasses.pipeline import Pipeline, configured
 from fxpasses.recording import Recording
 from fxpasses.torch_compile import inductor_settings
@@ -45,9 +48,10 @@ def explain(
     backward_parts: dict[str, list[Schedule]] = {"before": [], "after": []}
 
     def note(side: str, graph: fx.Graph) -> None:
-        found = find_hazards(graph)
-        hazards.extend(found if side == "after" else [])
-        (backward_parts if is_backward(graph) else parts)[side].append(modelled(graph, profile, found))
+        found = list(StreamAnalysis(graph).hazards_with_nodes())
+        hazards.extend(hazard for hazard, _ in found if side == "after")
+        racing = {node for _, nodes in found for node in nodes}
+        (backward_parts if is_backward(graph) else parts)[side].append(modelled(graph, profile, racing))
 
     stock = Recording(Pipeline([]), finished=functools.partial(note, "before"))
     ours = Recording(passes, finished=functools.partial(note, "after"))
@@ -56,7 +60,9 @@ def explain(
         for recording in (stock, ours):
             recording.compile(graph, inputs, settings)
 
-    visit_graphs(function, args, kwargs, dynamic, visit)
+    # The report has the hazards.
+    with warnings.catch_warnings(action="ignore", category=StreamRaceWarning):
+        visit_graphs(function, args, kwargs, dynamic, visit)
     if not parts["after"]:
         raise ValueError("the function has no tensor operation to compile")
     before, after = (joined([*parts[side], *reversed(backward_parts[side])]) for side in parts)

@@ -11,17 +11,20 @@ from fxpasses.views.picture import COLOURS, Picture, escaped
 
 _STYLE = f"""
 .fxpasses {{font: 13px/1.45 sans-serif}}
-.fxpasses h3 {{margin: 14px 0 4px !important; font-size: 15px}}
-.fxpasses table {{border-collapse: collapse; margin: 0 !important; table-layout: auto !important; font-size: 13px}}
+.fxpasses h3 {{margin: 14px 0 4px !important; font-size: 15px; font-weight: bold !important}}
+.fxpasses table {{border-collapse: collapse; margin: 0 !important; table-layout: auto !important}}
 .fxpasses tr {{background: none !important}}
-.fxpasses td, .fxpasses th {{padding: 2px 14px 2px 4px !important; text-align: left !important; vertical-align: top}}
+.fxpasses td, .fxpasses th {{padding: 2px 14px 2px 4px !important; text-align: left !important}}
+.fxpasses td, .fxpasses th {{font-size: 13px; vertical-align: top}}
 .fxpasses .figures td, .fxpasses .remarks td {{border-top: 1px solid #8884}}
 .fxpasses .nodes td, .fxpasses .line {{font: 12px/1.5 monospace}}
 .fxpasses .nodes td {{white-space: pre; padding-top: 0 !important; padding-bottom: 0 !important}}
+.fxpasses .nodes td:nth-child(2) {{white-space: pre-wrap; min-width: 320px; text-indent: 2ch hanging}}
 .fxpasses .nodes .added {{background: #2a52 !important}}
 .fxpasses .nodes .removed {{background: #e442 !important}}
 .fxpasses details {{overflow-x: auto}}
 .fxpasses summary {{cursor: pointer}}
+.fxpasses .remarks td {{white-space: pre-line}}
 .fxpasses .quiet {{opacity: .7}}
 .fxpasses .declined {{color: {COLOURS["upload"]}; font-weight: bold}}
 .fxpasses .hazard {{border-left: 4px solid {COLOURS["hazard"]}; padding: 2px 10px; margin: 6px 0}}
@@ -31,7 +34,8 @@ _REMARKS_SHOWN = 8
 
 
 def document(title: str, body: str) -> str:
-    head = f'<meta charset="utf-8"><meta name="color-scheme" content="light dark"><title>{escaped(title)}</title>'
+    head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark">'
+    head += f"<title>{escaped(title)}</title>"
     return f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>\n'
 
 
@@ -46,15 +50,15 @@ def fragment(
     heads, *sides = zip(*table, strict=True)
     figures = f"<tr>{_cells(heads, 'th')}</tr>" + "".join(f"<tr>{_cells(side)}</tr>" for side in sides)
     shown, rest = _remarks(remarks[:_REMARKS_SHOWN]), remarks[_REMARKS_SHOWN:]
-    sections = {
-        name: f'<table class="figures">{figures}</table>',
-        "Timeline": timeline.inline,
-        "Hazards": "".join(map(_hazard, hazards)),
-        "Remarks": shown + _folded(f"{len(rest)} more", _remarks(rest)) * bool(rest) if remarks else "",
-        "Stages": "".join(map(_stage, stages)),
-    }
+    sections = [
+        (name, f'<table class="figures">{figures}</table>'),
+        ("Timeline", timeline.inline),
+        ("Hazards", "".join(map(_hazard, hazards))),
+        ("Remarks", shown + _folded(f"{len(rest)} more", _remarks(rest)) * bool(rest) if remarks else ""),
+        ("Stages", "".join(map(_stage, stages))),
+    ]
     # Without the classes, Jupyter's MathJax would take a `$` in the user's code for a formula.
-    body = "".join(f"<h3>{escaped(title)}</h3>{content}" for title, content in sections.items() if content)
+    body = "".join(f"<h3>{escaped(title)}</h3>{content}" for title, content in sections if content)
     return f'<div class="fxpasses tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>{body}</div>'
 
 
@@ -67,7 +71,7 @@ def _folded(summary: str, content: str) -> str:
 
 
 def _line(line: SourceLine) -> str:
-    place = escaped(f"{PurePath(line.filename).name}:{line.lineno}")
+    place = escaped(PurePath(line.place).name)
     return f'<span class="line"><span class="quiet">{place}</span> {escaped(line.code)}</span>'
 
 
@@ -80,8 +84,9 @@ def _remarks(remarks: Sequence[tuple[Remark, int]]) -> str:
     def row(remark: Remark, count: int) -> str:
         verdict = "<td>done</td>" if remark.applied else '<td class="declined">declined</td>'
         advice = f"<br><b>To change it:</b> {escaped(remark.advice)}" * bool(remark.advice)
-        text = f"{escaped(remark.message)}{f' <b>({count} times)</b>' * (count > 1)}{advice}<br>{_line(remark.line)}"
-        return f'<tr>{verdict}<td style="white-space:nowrap">{escaped(remark.pass_name)}</td><td>{text}</td></tr>'
+        text = escaped(remark.message) + f" <b>({count} times)</b>" * (count > 1)
+        name = f'<td style="white-space:nowrap">{escaped(remark.pass_name)}</td>'
+        return f"<tr>{verdict}{name}<td>{text}{advice}<br>{_line(remark.line)}</td></tr>"
 
     return f'<table class="remarks">{"".join(row(*entry) for entry in remarks)}</table>'
 

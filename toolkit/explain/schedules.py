@@ -1,15 +1,14 @@
 """The schedule of one call: from the cost model, or from torch's profiler."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxpasses.analysis import DeviceProfile, Hazard
+from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.cost import Costs, peak_bytes
-from fxpasses.analysis.source_lines import source_line
 from fxpasses.analysis.timeline import HOST, Timeline
 from fxpasses.analysis.torch_internals import tree_leaves
 from fxpasses.analysis.user_streams import Streams, uses_streams
@@ -18,12 +17,15 @@ from fxpasses.views.schedule import Arrow, Bar, Schedule, schedule_of
 _COPIES = {"Memcpy HtoD": "upload", "Memcpy DtoH": "download"}
 
 
-def modelled(graph: fx.Graph, profile: DeviceProfile | None, hazards: Sequence[Hazard]) -> Schedule:
+def modelled(graph: fx.Graph, profile: DeviceProfile | None, racing: Collection[fx.Node | None]) -> Schedule:
     streams = Streams(graph) if uses_streams(graph) else None
     timeline = Timeline(graph.nodes, Costs(profile or DeviceProfile()), streams=streams)
-    lines = {line for hazard in hazards for line in (hazard.first, hazard.second)}
-    racing = {span.node for span in timeline.spans if source_line(span.node) in lines} if lines else set()
-    return replace(schedule_of(timeline, racing), peak_bytes=peak_bytes(graph))
+    drawn = {span.node for span in timeline.spans}
+    # A node that fuses has no bar of its own, so the mark goes to its kernel's.
+    marked = set(filter(None, racing))
+    for node in graph.nodes:
+        marked.update(node.users if node in marked and node not in drawn else ())
+    return replace(schedule_of(timeline, marked), peak_bytes=peak_bytes(graph))
 
 
 def joined(parts: Iterable[Schedule]) -> Schedule:

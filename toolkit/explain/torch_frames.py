@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,8 @@ from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from fxpasses import virtual
-from fxpasses.emit.torch_target import compiling_for_a_gpu, has_real_gpu
+from fxpasses.emit.torch_target import compiling_for_a_gpu, some_gpu
 from fxpasses.emit.torch_tracing import Traced
-from fxpasses.virtual.gpu import open_gpu, virtual_gpu
 from fxpasses.virtual.torch_driver import patched
 
 _CONVERT_FRAME = convert_frame.CatchErrorsWrapper.__call__
@@ -55,13 +53,9 @@ def visit_graphs(
         return converted
 
     limits = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILES)
-    with _some_gpu(), limits, patched({convert_frame.CatchErrorsWrapper: {"__call__": convert}}):
+    with some_gpu(), limits, patched({convert_frame.CatchErrorsWrapper: {"__call__": convert}}):
         try:
             torch._dynamo.optimize(backend, dynamic=dynamic)(lambda: function(*args, **kwargs))()
         finally:
             for code in codes:
                 reset_code(code)
-
-
-def _some_gpu() -> AbstractContextManager[Any]:
-    return nullcontext() if open_gpu() or has_real_gpu() or not torch.version.cuda else virtual_gpu()

@@ -1,5 +1,19 @@
 """Helpers for testing passes, ours and yours, on captured graphs."""
 
-from .capturing import capture, op_names
+from fxpasses.views.listing import format_graph
 
-__all__ = ["capture", "op_names"]
+from .assertions import assert_op_counts, assert_order, assert_unchanged
+from .capturing import capture, op_names
+from .equivalence import assert_equivalent
+from .shrinking import shrink
+
+__all__ = [
+    "assert_equivalent",
+    "assert_op_counts",
+    "assert_order",
+    "assert_unchanged",
+    "capture",
+    "format_graph",
+    "op_names",
+    "shrink",
+]

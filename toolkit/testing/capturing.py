@@ -1,32 +1,43 @@
 """Takes a graph from `torch.compile` at the point where a custom pass would see it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxpasses.analysis.nodes import STAGES, op_name
-from fxpasses.emit.torch_codegen import compiling_afresh
-from fxpasses.emit.torch_target import declared
+from fxpasses.analysis.nodes import STAGES, Stage, graph_of, op_name
+from fxpasses.emit.torch_target import compiling_for_a_gpu
 from fxpasses.emit.torch_tracing import Stop, Traced
 from fxpasses.hooks import HOOKS
 from fxpasses.passes.switches import kebab_case
 from fxpasses.torch_compile import compile_with_inductor, outermost_graphs
-from fxpasses.virtual.cards import CARDS
+
+from .torch_exported import callable_and_inputs
+
+
+def stage_named(text: str) -> Stage:
+    for stage in STAGES:
+        if kebab_case(text) == kebab_case(stage):
+            return stage
+    raise ValueError(f"unknown stage {text!r}; the valid ones are {', '.join(STAGES)}")
 
 
 def capture(
-    function: Callable[..., Any], /, *args: Any, stage: str = "pre_grad", dynamic: bool | None = None
+    function: Callable[..., Any] | torch.export.ExportedProgram,
+    /,
+    *args: Any,
+    stage: str = "pre_grad",
+    dynamic: bool | None = None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> fx.GraphModule:
     """The graph of `function(*args)` at "pre_grad", "joint" or "post_grad". Nothing is run.
 
     The function may use CUDA with no GPU present. For training, "post_grad" is the forward graph.
+    An `ExportedProgram` brings its own example inputs and dynamic sizes.
     """
-    hook = HOOKS.get(kebab_case(stage).replace("-", "_"))  # type: ignore[call-overload]
-    if hook is None:
-        raise ValueError(f"unknown stage {stage!r}; the valid ones are {', '.join(STAGES)}")
+    hook = HOOKS[stage_named(stage)]
+    function, args, kwargs = callable_and_inputs(function, args, kwargs)
     captured: list[fx.GraphModule] = []
 
     def keep(graph: fx.Graph) -> None:
@@ -49,8 +60,8 @@ def capture(
                 graph, inputs, dict.fromkeys(HOOKS.values()) | {hook: keep_outermost}
             )
 
-    with declared(CARDS["sm_90"]) if torch.version.cuda else nullcontext(), compiling_afresh():
-        Traced(function, backend, dynamic).compile(args, {})
+    with compiling_for_a_gpu():
+        Traced(function, backend, dynamic).compile(args, kwargs)
     if not captured:
         raise ValueError(f"the function never reaches the stage {stage}: it computes nothing")
     return captured[0]
@@ -58,5 +69,4 @@ def capture(
 
 def op_names(graph: fx.Graph | fx.GraphModule) -> list[str]:
     """The name of each call in order, such as "aten::mm" or "relu"."""
-    nodes = graph.graph.nodes if isinstance(graph, fx.GraphModule) else graph.nodes
-    return [name for node in nodes if (name := op_name(node))]
+    return [name for node in graph_of(graph).nodes if (name := op_name(node))]

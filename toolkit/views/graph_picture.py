@@ -5,6 +5,7 @@ import heapq
 from torch import fx
 
 from fxpasses.analysis.cost import is_library_call
+from fxpasses.analysis.nodes import graph_of
 from fxpasses.analysis.transfers import transfer_at
 
 from .listing import rows_of
@@ -13,16 +14,14 @@ from .picture import COLOURS, Picture, escaped
 _ROW, _TRACK, _LETTER = 18, 11, 7.3
 # A value that is used further on, or that finds no free track, is known by its name alone.
 _LONGEST_EDGE, _MOST_TRACKS = 48, 14
-_LONGEST_CALL = 88
+_LONGEST_CALL = 60
 
 
 def draw(
     graph: fx.Graph | fx.GraphModule, *, around: fx.Node | str | None = None, radius: int = 2
 ) -> Picture:
     """A picture of the graph, or of the nodes within `radius` edges of one. It shows in a notebook."""
-    graph = graph.graph if isinstance(graph, fx.GraphModule) else graph
-    if not isinstance(graph, fx.Graph):
-        raise TypeError(f"draw takes an fx.Graph or GraphModule, not a {type(graph).__name__}")
+    graph = graph_of(graph)
     rows = dict(zip(graph.nodes, rows_of(graph), strict=True))
     centre = next((node for node in rows if around in (node, node.name)), None)
     if around is not None and centre is None:
@@ -36,7 +35,8 @@ def draw(
     }
     facts_at = left + round(_LETTER * (max(map(len, calls.values()), default=0) + 2))
     parts = [
-        f'<path d="{"".join(edges)}" fill="none" stroke="currentColor" opacity=".45"/><g font-family="monospace">'
+        f'<path d="{"".join(edges)}" fill="none" stroke="currentColor" opacity=".45"/>',
+        '<g font-family="monospace">',
     ]
     for node, place in places.items():
         y, transfer = _y(place), transfer_at(node)
@@ -79,7 +79,7 @@ def _tracks(places: dict[fx.Node, int]) -> tuple[dict[fx.Node, int], list[str]]:
         while busy and busy[0][0] <= place:
             heapq.heappush(free, heapq.heappop(busy)[1])
         tracks[node] = free[0] if free else _MOST_TRACKS
-        near = [user for user in node.users if 0 < places.get(user, -1) - place <= _LONGEST_EDGE]
+        near = [user for user in node.users if 0 < places.get(user, -1) - place <= _reach(user)]
         if near and free:
             readers[node] = near
             heapq.heappush(busy, (max(map(places.__getitem__, near)), heapq.heappop(free)))
@@ -90,6 +90,11 @@ def _tracks(places: dict[fx.Node, int]) -> tuple[dict[fx.Node, int], list[str]]:
         for user in near
     ]
     return tracks, edges
+
+
+def _reach(user: fx.Node) -> int:
+    # A training graph returns all that it saves for backward, which would take every track.
+    return _LONGEST_EDGE // 8 if user.op == "output" else _LONGEST_EDGE
 
 
 def _x(track: int) -> int:

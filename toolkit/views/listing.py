@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.analysis.nodes import op_name, tensors_of
+from fxpasses.analysis.nodes import graph_of, op_name, tensors_of
 from fxpasses.analysis.torch_internals import device_of
 from fxpasses.analysis.transfers import transfer_at
 from fxpasses.analysis.user_streams import Streams, has_streams, uses_streams
@@ -102,7 +102,7 @@ def format_graph(graph: fx.Graph | fx.GraphModule, *, metadata: bool = True) -> 
     device_put0 = prims.device_put(permute0, cuda:0)  # float32[3, 2] (1, 3) cuda:0 on compute
     return [device_put0]
     """
-    graph = graph.graph if isinstance(graph, fx.GraphModule) else graph
+    graph = graph_of(graph)
     counts, names, symbols = Counter[str](), {}, dict[str, str]()
     for node in graph.nodes:
         kind = op_name(node).rpartition("::")[2] or ("in" if node.op == "placeholder" else node.op)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from fxpasses.analysis.timeline import HOST
+
 from .picture import COLOURS, Picture, escaped
 from .schedule import Arrow, Bar, Schedule
 
@@ -11,7 +13,8 @@ _MOST_ARROWS = 120
 
 
 def draw_timelines(schedules: Mapping[str, Schedule]) -> Picture:
-    scale = _SPAN / (max(schedule.seconds for schedule in schedules.values()) or 1.0)
+    longest = max(schedule.seconds for schedule in schedules.values()) or 1.0
+    scale = _SPAN / longest
     parts, top = [], 4
     for title, schedule in schedules.items():
         tops = {lane: top + _TITLE + index * _LANE for index, lane in enumerate(schedule.lanes)}
@@ -21,6 +24,8 @@ def draw_timelines(schedules: Mapping[str, Schedule]) -> Picture:
         for lane, y in tops.items():
             parts.append(f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{escaped(lane)}</text>')
             parts.append(f'<rect x="{_LEFT}" y="{y}" width="{_SPAN}" height="{_BAR}" opacity=".06"/>')
+        if all(bar.lane != HOST for bar in schedule.bars):
+            parts.append(f'<text x="{_LEFT + 6}" y="{tops[HOST] + 14}" opacity=".6">never blocked</text>')
         parts += (part for bar in schedule.bars for part in _bar(bar, tops[bar.lane], scale))
         arrows = schedule.arrows if len(schedule.arrows) <= _MOST_ARROWS else []
         parts += (
@@ -29,10 +34,13 @@ def draw_timelines(schedules: Mapping[str, Schedule]) -> Picture:
         parts.append(
             f'<path d="M{end:.1f} {top + 20}V{bottom - 8}" stroke="currentColor" stroke-dasharray="3"/>'
         )
+        if _LEFT + _SPAN - end > 110 and schedule.seconds:
+            gain = f"{longest / schedule.seconds:.2f} times as fast"
+            parts.append(
+                f'<text x="{end + 8:.1f}" y="{bottom - _LANE + 14}" font-weight="bold">{gain}</text>'
+            )
         top = bottom + 4
-    kinds = {
-        kind for s in schedules.values() for bar in s.bars for kind in (bar.kind, "hazard" * bar.has_hazard)
-    }
+    kinds = {"hazard" if bar.has_hazard else bar.kind for s in schedules.values() for bar in s.bars}
     x = _LEFT
     for kind in (kind for kind in COLOURS if kind in kinds):
         parts.append(f'<rect x="{x}" y="{top}" width="12" height="12" fill="{COLOURS[kind]}"/>')

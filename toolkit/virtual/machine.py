@@ -64,6 +64,18 @@ class Machine:
         with self._settled():
             return list(self._hazards.values())
 
+    @contextmanager
+    def hazards_apart(self) -> Iterator[list[Hazard]]:
+        """Those of the block go to the list, and not among the others."""
+        found: list[Hazard] = []
+        with self._settled():
+            others, self._hazards = self._hazards, {}
+        try:
+            yield found
+        finally:
+            found += self.hazards
+            self._hazards = others
+
     def index_of(self, device: torch.device | int) -> int:
         index = device if isinstance(device, int) else device.index
         if index is None:

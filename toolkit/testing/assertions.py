@@ -1,0 +1,76 @@
+"""Assertions on a captured graph."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses.analysis.nodes import graph_of, stage_of
+from fxpasses.passes.switches import config
+from fxpasses.views.listing import format_changes, format_graph, rows_of
+
+from .capturing import op_names
+from .watching import watched
+
+_HOMES_OF_OPS = (torch.ops.aten, torch.ops.prims, torch.ops.fxpasses, torch, torch.Tensor, operator)
+
+
+def assert_unchanged(a_pass: Callable[..., Any], graph: fx.Graph | fx.GraphModule) -> None:
+    """Runs the pass, or each pass of a pipeline, on the graph, and fails with the diff if there is one."""
+    __tracebackhide__ = True
+    bare = graph_of(graph)
+    before, stage = rows_of(bare), stage_of(bare)
+    for each in watched(a_pass, stage):
+        with config.patch(strict=True, disable=False):
+            each(graph, stage)
+        if (after := rows_of(bare)) != before:
+            raise AssertionError(f"{each.name} changed the graph:\n{format_changes(before, after)}")
+
+
+def assert_op_counts(graph: fx.Graph | fx.GraphModule, counts: Mapping[Any, int]) -> None:
+    """An op is `torch.ops.aten.mm`, "aten::mm", "aten.mm" or "mm", for all of its overloads.
+
+    >>> from fxpasses.testing import capture
+    >>> assert_op_counts(capture(lambda x: x @ x @ x, torch.ones(2, 2), stage="joint"), {"mm": 2, "clone": 0})
+    """
+    __tracebackhide__ = True
+    names, wrong = op_names(graph), []
+    for op, expected in counts.items():
+        name = _name_of(op)
+        found = sum(_matches(name, each) for each in names)
+        if not found and not _exists(name):
+            raise ValueError(f"there is no op named {name!r}")
+        wrong += [f"{name}: expected {expected}, found {found}"] * (found != expected)
+    if wrong:
+        raise AssertionError(f"{'; '.join(wrong)}, in\n{format_graph(graph)}")
+
+
+def assert_order(graph: fx.Graph | fx.GraphModule, *ops: Any) -> None:
+    """The graph has these calls in this order. Others may lie between them."""
+    __tracebackhide__ = True
+    if not ops:
+        raise ValueError("assert_order needs at least one op")
+    remaining, wanted = iter(op_names(graph)), [_name_of(op) for op in ops]
+    for index, name in enumerate(wanted):
+        if not any(_matches(name, each) for each in remaining):
+            place = f" after {', '.join(wanted[:index])}" * bool(index)
+            raise AssertionError(f"there is no {name}{place}, in\n{format_graph(graph)}")
+
+
+def _name_of(op: Any) -> str:
+    if isinstance(op, str) or hasattr(op, "overloads") or hasattr(op, "overloadpacket"):
+        return "::".join(str(op).strip().removeprefix("torch.ops.").replace("::", ".").split(".")[:2])
+    return str(op.__name__)
+
+
+def _matches(wanted: str, name: str) -> bool:
+    return wanted in (name, name.rpartition("::")[2])
+
+
+def _exists(name: str) -> bool:
+    """Or a misspelt op would always be found zero times."""
+    space, _, bare = name.rpartition("::")
+    homes = [getattr(torch.ops, space)] if space else [*_HOMES_OF_OPS, torch.nn.functional]
+    return any(hasattr(home, bare) for home in homes)
