@@ -12,7 +12,6 @@ from fxpasses.analysis.nodes import is_backward
 from fxpasses.passes import Pass, Remark
 from fxpasses.passes.torch_internals import CustomGraphPass
 
-from .emit.torch_tracing import Stop
 from .hooks import HOOKS, passes_at
 from .pipeline import Pipeline
 from .torch_compile import compile_without_code, outermost_graphs
@@ -54,7 +53,7 @@ class Recording:
                     self._record(inner, phase)
 
             hooks = {name: _Hook(self._passes[phase], phase, run) for phase, name in HOOKS.items()}
-            return compile_without_code(graph, inputs, settings | hooks, Stop)
+            return compile_without_code(graph, inputs, settings | hooks)
 
     def _record(self, graph: fx.Graph, phase: Phase) -> None:
         part = "" if phase != "post_grad" else " backward" if is_backward(graph) else " forward"
@@ -66,7 +65,6 @@ class Recording:
             self.stages.append(Stage(title, phase, each.name, rows, before))
         if phase == "post_grad":
             self._finished(graph)
-            raise Stop
 
 
 @dataclass(eq=False)

@@ -36,31 +36,35 @@ def compile_with_inductor(
     return compile_fx(graph, inputs, config_patches=settings, **naming)  # type: ignore[return-value]
 
 
+class _NoCode(BaseException):
+    """Not an Exception, which Inductor would wrap and report."""
+
+
 def compile_without_code(
-    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], stop: type[BaseException]
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
 ) -> Callable[..., Any]:
-    """A post-grad hook raises `stop`, and that graph is then run op by op."""
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    """Each graph goes through all of Inductor's graph passes, and is then run op by op."""
+    from torch._inductor import compile_fx
+
+    run_passes = compile_fx._recursive_post_grad_passes
 
     def compile_part(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        with suppress(stop):
-            return compile_fx_inner(part, *args, **kwargs)
+        def run_passes_and_stop(module: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+            run_passes(module, *args, **kwargs)
+            if module is part:
+                raise _NoCode
+
+        stopping = mock.patch.object(compile_fx, "_recursive_post_grad_passes", run_passes_and_stop)
+        with suppress(_NoCode), stopping:
+            return compile_fx.compile_fx_inner(part, *args, **kwargs)
 
         def run(values: list[Any]) -> Any:
-            return _OpByOp(part).boxed_run(values)
+            return fx.Interpreter(part).boxed_run(values)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    return compile_fx(graph, inputs, compile_part, config_patches=settings)  # type: ignore[return-value]
-
-
-class _OpByOp(fx.Interpreter):
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        # Its kernel makes this same call, out of the virtual GPU's sight.
-        if target is torch.ops.prims.device_put.default:
-            return args[0].to(args[1], non_blocking=any(args[2:]) or kwargs.get("non_blocking", False))
-        return super().call_function(target, args, kwargs)
+    return compile_fx.compile_fx(graph, inputs, compile_part, config_patches=settings)  # type: ignore[return-value]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from .streams import lane_of
 from .torch_hooks import is_faking, overrides_dispatch, parse_to_arguments, unobserved, without_function_modes
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+aten = torch.ops.aten
 _CPU = torch.device("cpu")
 
 
@@ -60,6 +61,16 @@ class CallWatcher(TorchFunctionMode):
             Tensor.__array__: self._array,
             Tensor.__deepcopy__: self._deepcopy,
             Tensor.__repr__: self._repr,
+        }
+        # The same calls, as ATen graphs make them.
+        self._handlers |= {
+            aten.to.device: self._to,
+            aten.to.other: self._to,
+            aten.to.dtype_layout: lambda tensor, **options: self._to(tensor, **options | {"layout": None}),
+            aten.pin_memory.default: self._pin_memory,
+            aten._pin_memory.default: self._pin_memory,
+            aten.copy.default: self._copy,
+            torch.ops.prims.device_put.default: self._cuda,
         }
         for reader in (Tensor.tolist, Tensor.__reduce_ex__):
             self._handlers[reader] = functools.partial(self._read, reader)
@@ -125,7 +136,7 @@ class CallWatcher(TorchFunctionMode):
             if pin:
                 raise RuntimeError("Only dense CPU tensors can be pinned")
             kwargs["device"] = _CPU
-        if func is torch.ops.aten._to_copy.default:
+        if func is aten._to_copy.default:
             kwargs |= {"device": _device(place), "copy": True, "layout": None}
             return self._to(*args, **kwargs)
         with self._placing_on(place):
@@ -186,6 +197,11 @@ class CallWatcher(TorchFunctionMode):
         if needs_gradient and place != self.machine.device_of(other):
             other = self._to(other, _device(place), non_blocking=non_blocking and place is not None)
         return target.copy_(other, non_blocking)
+
+    def _copy(self, target: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
+        if isinstance(other, Tensor) and self.machine.device_of(target) != self.machine.device_of(other):
+            return self._copy_(torch.empty_like(target), other, non_blocking)
+        return aten.copy.default(target, other, non_blocking)
 
     def _is_pinned(self, tensor: Tensor) -> bool:
         block = self.machine.block_of(tensor)
