@@ -87,6 +87,13 @@ def replace(old: fx.Node, new: fx.Node) -> None:
     old.graph.erase_node(old)
 
 
+def take_over(old: fx.Node, new: fx.Node) -> None:
+    """For a node that makes the very tensor that `old` made. Dynamo's views know it by its fake storage."""
+    if "example_value" in old.meta:
+        new.meta["example_value"] = old.meta["example_value"]
+    replace(old, new)
+
+
 def reorder(graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
     output = graph.output_node()
     for node in nodes:

@@ -16,7 +16,7 @@ from fxpasses.analysis.transfers import direction_between, in_place_transfer_at,
 
 from . import ops
 from .base import Pass
-from .editing import insert_call, replace
+from .editing import insert_call, replace, take_over
 from .fingerprint import package_fingerprint
 from .remarks import Remark
 from .splitting import split_transfers
@@ -109,11 +109,11 @@ def _lower_move(spelling: Spelling) -> None:
     memory_format = spelling.node.kwargs.get("memory_format")
     keeps_format = memory_format in (None, torch.preserve_format)
     conversion: dict[str, Any] = {} if keeps_format else {"memory_format": memory_format}
-    replace(spelling.node, _transfer(spelling, **conversion))
+    take_over(spelling.node, _transfer(spelling, **conversion))
 
 
 def _lower_pin(spelling: Spelling) -> None:
-    replace(spelling.node, _transfer(spelling, pin=True))
+    take_over(spelling.node, _transfer(spelling, pin=True))
 
 
 def _lower_through_a_temporary(spelling: Spelling) -> None:
@@ -135,7 +135,7 @@ def _lower_copy_into(spelling: Spelling) -> None:
             {} if layout and layout.contiguous else {"memory_format": torch.contiguous_format}
         )
         moved = _transfer(spelling, awaited=awaited, pin=pin, **conversion)
-        replace(node, moved)
+        take_over(node, moved)
         replace(target, moved)
     elif spelling.source_value.requires_grad or spelling.result_value.requires_grad:
         _lower_through_a_temporary(spelling)
@@ -161,14 +161,18 @@ def _only_receives(target: fx.Node, spelling: Spelling) -> bool:
 
 def _fold_pins(graph: fx.Graph) -> None:
     """Merges a pinning copy into the uploads that read it, or into the download that feeds it."""
+    owners = storage_owners(graph)
+    written = {owners[target] for node in graph.nodes for target in written_by(node)}
     for pin in graph.find_nodes(op="call_function", target=ops.transfer):
         source = pin.args[0]
         if value_of(pin).is_cuda or value_of(source).is_cuda:
             continue
         if source.target is ops.transfer and len(source.users) == 1:
             source.update_arg(3, True)
-            replace(pin, source)
-        elif len(pin.users) == 1 and (upload := pin.next).target is ops.transfer and upload in pin.users:
+            take_over(pin, source)
+        elif [upload := pin.next] == [*pin.users] and upload.target is ops.transfer:
+            if owners[source] in written:
+                continue  # the pinned copy is what lets the host overwrite the source at once
             upload.update_arg(3, True)
             replace(pin, source)
 

@@ -11,6 +11,7 @@ from fxpasses.analysis.transfers import WAITS, in_place_transfer_at, transfer_at
 
 from . import ops
 from .editing import insert_call, reorder, replace
+from .input_snapshots import restore_snapshots
 from .ordering import with_late_waits, with_overwrites_after_reads
 
 _READ_LATE = "the host waits for this download only where it must"
@@ -24,6 +25,7 @@ def split_transfers(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
     awaited: dict[fx.Node, torch.device] = {}
     host_waits = []
     if any(map(in_place_transfer_at, graph.nodes)):
+        restore_snapshots(graph)
         reorder(graph, with_overwrites_after_reads(graph))
     for node in list(graph.nodes):
         if node.target is ops.transfer and (transfer := transfer_at(node)):

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import codecache
+from torch._guards import TracingContext
+from torch._inductor import codecache, pattern_matcher
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_passes import post_grad
 from torch._logging import getArtifactLogger, trace_structured
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
-from fxpasses.analysis.nodes import Stage
+from fxpasses.analysis.nodes import Stage, is_backward
 from fxpasses.analysis.torch_internals import FakeTensor, tree_leaves, without_guards
 
 __all__ = ["CustomGraphPass", "inductor_config"]
@@ -62,3 +65,29 @@ def key_caches_on(fingerprint: str) -> None:
     if not hasattr(codecache, "resolve_pre_grad_pass_timing"):
         known = inductor_config.unsafe_marked_cacheable_functions
         inductor_config.unsafe_marked_cacheable_functions = {**known, "torch.ops.fxpasses": fingerprint}
+
+
+def outputs_that_view_inputs(graph: fx.Graph) -> set[int]:
+    """The positions of the results that AOTAutograd throws away, and makes again from an input."""
+    context = TracingContext.try_get()
+    metadata = context.fw_metadata if context and not is_backward(graph) else None
+    if metadata is None:
+        return set()
+    first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+    kinds = (info.output_type.name for info in metadata.output_info)
+    return {index for index, kind in enumerate(kinds, first) if kind in ("alias_of_input", "is_input")}
+
+
+def run_before_reinplacing(is_wanted: Callable[[fx.Node], Any], rewrite: Callable[[fx.Graph], None]) -> None:
+    """Has Inductor's last patterns run `rewrite` on each graph with a wanted call of a mutating op."""
+    functionalized = torch.ops.higher_order.auto_functionalized_v2
+
+    def is_the_first(match: pattern_matcher.Match) -> bool:
+        calls = match.graph.find_nodes(op="call_function", target=functionalized)
+        return next(filter(is_wanted, calls), None) is match.output_node()
+
+    pattern_matcher.register_graph_pattern(
+        pattern_matcher.CallFunctionVarArgs(functionalized),
+        is_the_first,
+        pass_dict=post_grad.pass_patterns[-1],  # type: ignore[arg-type]
+    )(lambda match, *args, **kwargs: rewrite(match.graph))

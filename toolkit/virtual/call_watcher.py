@@ -39,6 +39,19 @@ class _Move(torch.autograd.Function):
         return moved, *[None] * 5
 
 
+class _Crossing(torch.autograd.Function):
+    """The source of a `copy_` to another place. torch would leave its gradient in the target's."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, watcher: "CallWatcher") -> Tensor:
+        ctx.watcher, ctx.origin, ctx.dtype = watcher, watcher.machine.device_of(source), source.dtype
+        return source.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return _Move.backward(ctx, gradient)[:2]
+
+
 class CallWatcher(TorchFunctionMode):
     def __init__(self, machine: Machine, engine: CopyEngine) -> None:
         super().__init__()
@@ -195,7 +208,7 @@ class CallWatcher(TorchFunctionMode):
         place = self.machine.device_of(target)
         needs_gradient = isinstance(other, Tensor) and other.requires_grad and torch.is_grad_enabled()
         if needs_gradient and place != self.machine.device_of(other):
-            other = self._to(other, _device(place), non_blocking=non_blocking and place is not None)
+            other = _Crossing.apply(other, self)
         return target.copy_(other, non_blocking)
 
     def _copy(self, target: Tensor, other: Any, non_blocking: bool = False) -> Tensor:

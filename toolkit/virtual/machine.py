@@ -132,6 +132,10 @@ class Machine:
         self._blocks[key] = (block, weakref.ref(storage, lambda _: self._release(key)))
         return block
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        """Makes it pageable host memory."""
+        self._blocks.pop(id(storage_of(tensor)), None)
+
     def reallocate(self, storage: torch.UntypedStorage) -> None:
         """A resized storage gives up its block and takes another, on the stream now current."""
         if entry := self._blocks.get(id(storage)):

@@ -28,6 +28,10 @@ def bind(machine: Machine | None) -> None:
     _OnTheOpenMachine.open_machine = machine
 
 
+def open_machine() -> Machine | None:
+    return _OnTheOpenMachine.open_machine
+
+
 def lane_of(machine: Machine, stream: torch.Stream | None) -> Lane:
     if stream is None:
         return machine.thread.lanes[machine.thread.device]

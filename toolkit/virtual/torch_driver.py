@@ -15,7 +15,7 @@ import torch
 import torch._dynamo  # it must never be imported while torch.Stream is replaced
 from torch._subclasses import fake_tensor
 
-from . import streams
+from . import streams, torch_functions
 from .backward import on_forward_streams
 from .cards import CARDS
 from .machine import Machine, NotModelledError
@@ -47,7 +47,7 @@ def virtual_driver(machine: Machine, observed: Callable[[], AbstractContextManag
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
     streams.bind(machine)
     try:
-        with patched(_runtime(machine)), patched(_library(machine, observed)):
+        with patched(_runtime(machine)), patched(_library(machine, observed) | torch_functions.PATCHES):
             yield
     finally:
         streams.bind(None)

@@ -1,0 +1,81 @@
+"""Keeps a program's copies of an input apart from that input, where a transfer writes into it.
+
+Inductor drops the `clone` in `d.copy_(h); kept = d.clone()`, and later has the transfer write straight
+into `d`. It does not see that `kept` is then `d` itself.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from fxpasses.analysis.aliases import storage_owners
+from fxpasses.analysis.effects import MADE_IN_PLACE
+from fxpasses.analysis.nodes import op_name, tensor_of
+from fxpasses.analysis.transfers import in_place_transfer_at
+
+from .editing import insert_call
+from .torch_internals import outputs_that_view_inputs, run_before_reinplacing
+
+aten = torch.ops.aten
+
+
+def restore_snapshots(graph: fx.Graph) -> None:
+    owners, output = storage_owners(graph), graph.output_node()
+    write_backs = [
+        node
+        for node in graph.find_nodes(op="call_function", target=aten.copy_.default)
+        if node.all_input_nodes[0].op == "placeholder"
+    ]
+    # For each value that may come to live in an input's memory: that input.
+    homes = {node.all_input_nodes[0]: node.all_input_nodes[0] for node in write_backs}
+    overwrites = [(node, base) for node in graph.nodes if (base := _overwritten_for(node))]
+    for node, base in overwrites:
+        if home := homes.get(owners[base]):
+            homes[node] = home
+    filled = {home for node, home in homes.items() if in_place_transfer_at(_maker(node))}
+    homes = {node: home for node, home in homes.items() if home in filled}
+    final = {node.all_input_nodes[0]: owners[node.all_input_nodes[-1]] for node in write_backs}
+
+    for node, base in overwrites:
+        if node in homes and final[homes[node]] is owners[base]:
+            _maker(node).replace_input_with(base, _snapshot(base))
+    for node in write_backs:
+        target, source = node.all_input_nodes[0], node.all_input_nodes[-1]
+        if homes.get(owners[source], target) is not target:
+            node.update_arg(1, _snapshot(source))
+    results, views = list(output.args[0]), outputs_that_view_inputs(graph)  # type: ignore[arg-type]
+    snapshots: dict[fx.Node, fx.Node] = {}
+    for index, result in enumerate(results):
+        is_resident = isinstance(result, fx.Node) and owners[result] in homes
+        if is_resident and owners[result].op != "placeholder" and index not in views:
+            results[index] = snapshots[result] = snapshots.get(result) or _snapshot(result)
+    if snapshots:
+        output.update_arg(0, tuple(results))
+
+
+def _maker(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def _overwritten_for(node: fx.Node) -> fx.Node | None:
+    """The value whose memory Inductor may take for this one."""
+    maker = _maker(node)
+    if tensor_of(node) is None or not op_name(maker).endswith(MADE_IN_PLACE):
+        return None
+    if bases := maker.kwargs.get("_all_bases"):
+        # Those come last among the results.
+        position = node.args[1] - len(maker.meta["val"])  # type: ignore[operator]
+        return bases[position] if -position <= len(bases) else None  # type: ignore[arg-type,index,return-value]
+    return maker.all_input_nodes[0]
+
+
+def _snapshot(value: fx.Node) -> fx.Node:
+    before = value.next
+    while before.op == "placeholder":
+        before = before.next
+    return insert_call(aten.clone.default, value, before=before, like=value)
+
+
+# For a compile in which no pass of ours runs after autograd.
+run_before_reinplacing(in_place_transfer_at, restore_snapshots)

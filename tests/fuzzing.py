@@ -1,0 +1,171 @@
+"""Seeded random programs of views, writes, casts, copies, host reads and streams, held against eager.
+
+Values are small whole numbers, so that every dtype holds them exactly.
+"""
+
+import contextlib
+import linecache
+import random
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+import fxpasses
+from fxpasses.analysis import DeviceProfile
+from fxpasses.emit.torch_target import compiling_for_a_gpu
+from fxpasses.emit.torch_tracing import OtherInputsError, Traced
+from fxpasses.pipeline import configured
+from fxpasses.recording import Recording
+from fxpasses.testing.outcomes import first_difference, outcome_of
+
+# h is pageable, p is pinned, and d is on the GPU.
+INPUTS = ("h0", "h1", "p0", "p1", "d0", "d1")
+SIZES = (6, 9)
+VIEWS = ["X.t()", "X[1:]", "X[:, ::2]", "X[0]", "X[:2, 1:4]", "X.reshape(-1)", "X.t().contiguous()"]
+VIEWS += ["X[:1].expand(X.shape)", "X.clone()", "X[: len(X) // 2]", "X.contiguous()", "X[:0]", "X.detach()"]
+WORK = ["(X @ Y) % 5", "(X @ Y) % 5", "(X.t() @ Y) % 3", "(X + Y) % 7", "X * Y % 5", "X.sum(0) % 7", "1 - X"]
+WORK += ["torch.cat([X, Y])", "X + len(Y)", "X.double()", "X.half()", "X.long()", "X.float()"]
+WORK += ["X + Y.long().sum().item() % 3", "X * Y.sum().remainder(3).cpu()"]
+COPIES = ["X.cuda()", "X.cpu()", "X.to('cuda', ASYNC)", "X.to('cpu', ASYNC)"] * 3
+COPIES += ["X.pin_memory().to('cuda', ASYNC)", "X.pin_memory()", "X.type_as(Y)", "X.to(Y, ASYNC)"]
+COPIES += ["X.to('cuda', torch.float64, ASYNC)", "X.to('cpu', torch.float16)"]
+COPIES += ["torch.empty(X.shape, pin_memory=True).copy_(X, ASYNC)", "torch.empty_like(Y).copy_(X, ASYNC)"]
+COPIES += ["sum(X[i].to('cuda', ASYNC) for i in range(3))", "torch.stack([X[i].cpu() for i in range(3)])"]
+WRITES = ["X.copy_(Y)", "X.copy_(Y, ASYNC)", "X.copy_(Y, ASYNC)", "X[1:3].copy_(Y[:2], ASYNC)", "X.add_(1)"]
+WRITES += ["X.neg_()", "X[0] = 2", "X[:, 0] = Y[:, 1]", "X.add_(Y)", "torch.cuda.current_stream().synchronize()"]
+ON_THE_SIDE = """\
+side.wait_stream(torch.cuda.current_stream())
+with torch.cuda.stream(side):
+    {}
+{}
+torch.cuda.current_stream().wait_stream(side)"""
+# With copies this slow to start, even two are worth merging.
+MERGING = DeviceProfile(copy_latency=1e-3)
+
+
+def arguments(size, trained=()):
+    generator = torch.Generator().manual_seed(size)
+    values = (torch.randint(5, (size, size), generator=generator).float() for _ in INPUTS)
+    placed = ({"h": v.clone, "p": v.pin_memory, "d": v.cuda}[n[0]]() for n, v in zip(INPUTS, values, strict=True))
+    made = [value.requires_grad_(name in trained) for name, value in zip(INPUTS, placed, strict=True)]
+    torch.cuda.synchronize()
+    return made
+
+
+@dataclass(frozen=True)
+class Case:
+    statements: list
+    results: list
+    trained: tuple = ()
+    dynamic: bool = False
+    always_overlap: bool = True
+    merges: bool = False
+    max_prefetch_bytes: int = 2**30
+
+    def function(self):
+        body = "\n".join([*self.statements, f"return [{', '.join(self.results)}]"]).replace("\n", "\n    ")
+        source = f"def program({', '.join(INPUTS)}):\n    {body}\n"
+        linecache.cache["<fuzzed>"] = (len(source), None, source.splitlines(True), "<fuzzed>")
+        names = {"torch": torch, "side": torch.cuda.Stream()}
+        exec(compile(source, "<fuzzed>", "exec"), names)
+        return names["program"]
+
+    def pipeline(self):
+        options = {name: getattr(self, name) for name in ("always_overlap", "max_prefetch_bytes")}
+        options |= {"profile": MERGING} if self.merges else {}
+        return configured(None, {f"fxpasses.{name}": value for name, value in options.items()})[0]
+
+
+def random_case(seed):
+    """Each statement is tried as it is drawn, and kept if eager runs it at both sizes with no hazard."""
+    rng = random.Random(seed)
+    trained = tuple(rng.sample(INPUTS, 2)) if rng.random() < 0.25 else ()
+    names, statements, has_streams = list(INPUTS), [], rng.random() < 0.2
+
+    def drawn(new):
+        kind = rng.choices([VIEWS, WORK, COPIES, WRITES], [2, 4, 5, 3])[0]
+        x, y = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(2))
+        text = re.sub(r"\bX\b", x, re.sub(r"\bY\b", y, rng.choice(kind))).replace("ASYNC", "non_blocking=True")
+        return text if kind is WRITES else f"{new} = {text}"
+
+    with fxpasses.virtual_gpu() as gpu:
+        common = {"torch": torch, "side": torch.cuda.Stream()}
+        scopes = [common | dict(zip(INPUTS, arguments(size, trained), strict=True)) for size in SIZES]
+        for number in range(rng.randint(6, 22)):
+            text = drawn(f"t{number}")
+            if has_streams and rng.random() < 0.3:
+                text = ON_THE_SIDE.format(text, drawn(f"u{number}"))
+            with contextlib.suppress(RuntimeError, IndexError, TypeError), gpu._machine.hazards_apart() as found:
+                for scope in scopes:
+                    exec(text, scope)
+                statements.append(text)
+            if found and statements[-1:] == [text]:
+                statements.pop()
+            elif statements[-1:] == [text]:
+                names += re.findall(r"\b([tu]\d+) = ", text)
+    made = names[len(INPUTS) :]
+    results = [*(name for name in made[:-1] if rng.random() < 0.4), *made[-1:], "d0 + 1"]
+    flags = rng.random() < 0.25, rng.random() < 0.75, rng.random() < 0.4
+    return Case(statements, results, trained, *flags, rng.choice([2**30, 2**30, 300, 0]))
+
+
+def op_by_op(function, args, pipeline, dynamic):
+    with compiling_for_a_gpu():
+        traced = Traced(function, lambda graph, inputs: Recording(pipeline).compile(graph, inputs, {}), dynamic)
+        traced.compile(args, {})
+    return traced
+
+
+def emitted(function, args, pipeline, dynamic):
+    return fxpasses.emit(function, *args, pipeline=pipeline, dynamic=dynamic)
+
+
+def difference_from_eager(case, compile_with, pipeline):
+    """The check that fails and how, or None. A program that races in eager proves nothing."""
+    with fxpasses.virtual_gpu():
+        function, compiled = case.function(), None
+        for size in SIZES[: 1 + case.dynamic]:
+            try:
+                expected = outcome_of(function, arguments(size, case.trained), INPUTS)
+            except (RuntimeError, IndexError, NameError, TypeError):
+                return "invalid", "eager raises"
+            if expected.hazards["the call"]:
+                return "invalid", "eager races"
+            try:
+                args = arguments(size, case.trained)
+                compiled = compiled or compile_with(function, args, pipeline, case.dynamic)
+                actual = outcome_of(compiled, args, INPUTS)
+            except OtherInputsError:
+                continue
+            except Exception as error:
+                return "running", f"{type(error).__name__}: {error}"
+            if found := first_difference(actual, expected, rtol=1e-2, atol=1e-2):
+                return found
+    return None
+
+
+def verdict(case, compile_with):
+    """ "matches", "invalid", "as stock" where stock torch departs from eager likewise, or the failed check."""
+    ours = difference_from_eager(case, compile_with, case.pipeline())
+    if ours is None or ours[0] == "invalid":
+        return ours or ("matches", "")
+    stock = difference_from_eager(case, compile_with, fxpasses.Pipeline([]))
+    # An error must be the same one, up to the names of nodes.
+    alike = {(check, how[:70] * (check == "running")) for check, how in (ours, stock or ("", ""))}
+    is_stocks = len(alike) == 1 and ours[0] != "hazards"
+    return ("as stock", ours[1]) if is_stocks else ours
+
+
+def shrunk(case, compile_with):
+    """With every statement, result and setting gone that the failure does not need."""
+    check = verdict(case, compile_with)[0]
+    for field in ("results", "statements", "results"):
+        for index in reversed(range(len(getattr(case, field)))):
+            items = getattr(case, field)
+            smaller = replace(case, **{field: items[:index] + items[index + 1 :]})
+            case = smaller if verdict(smaller, compile_with)[0] == check else case
+    for change in ({"trained": ()}, {"dynamic": False}, {"merges": False}, {"max_prefetch_bytes": 2**30}):
+        smaller = replace(case, **change)
+        case = smaller if smaller != case and verdict(smaller, compile_with)[0] == check else case
+    return case
