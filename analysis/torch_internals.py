@@ -6,7 +6,6 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dynamo import graph_bytecode_inputs
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -23,9 +22,15 @@ __all__ = [
 ]
 
 _UNKNOWN_SIZE = 1024
-# Where Dynamo's table of streams and events has the caller's stream; None in torch 2.11.
-CURRENT_STREAM_INDEX: int | None = getattr(graph_bytecode_inputs, "CURRENT_STREAM_INDEX", None)
-stream_or_event_at = graph_bytecode_inputs.get_external_object_by_index
+
+
+def current_stream_index() -> int | None:
+    """Where Dynamo's table of streams and events has the caller's stream; None in torch 2.11."""
+    return getattr(torch._dynamo.graph_bytecode_inputs, "CURRENT_STREAM_INDEX", None)
+
+
+def stream_or_event_at(index: int) -> Any:
+    return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(index)
 
 
 def live_stream_or_event(index: int) -> Any:

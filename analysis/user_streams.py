@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .nodes import op_name, tensors_of, unwrapped, value_of
-from .torch_internals import CURRENT_STREAM_INDEX, device_of, live_stream_or_event
+from .torch_internals import current_stream_index, device_of, live_stream_or_event
 
 STREAM_DEVICES = ("cuda", "xpu", "mtia")
 SYNC = "fxpasses::sync"
@@ -148,7 +148,7 @@ class Streams:
             return self._handle(self._made_events[0])
         if isinstance(reference, str):
             return reference
-        if reference == CURRENT_STREAM_INDEX:
+        if reference == current_stream_index():
             value = self._object(f"user:{reference}")
             return current(value.device if isinstance(value, torch.Stream) else self.device)
         return f"user:{reference}"
@@ -164,4 +164,4 @@ def _is_callers(stream: torch.Stream) -> bool:
     if not torch.accelerator.is_available():
         return is_default
     same = stream.stream_id == torch.accelerator.current_stream(stream.device).stream_id
-    return same and (is_default or CURRENT_STREAM_INDEX is None)
+    return same and (is_default or current_stream_index() is None)

@@ -36,7 +36,7 @@ def check(name: str, host_weights: bool, is_training: bool, is_dynamic: bool) ->
         program = fxpasses.emit(model, *(args := inputs(3)), dynamic=is_dynamic, options=OPTIONS)
         args = inputs(5) if is_dynamic else args
         (expected, eager_copies), (actual, copies) = results(model, args), results(program, args)
-        scale = max(float(tensor.abs().max()) for tensor in expected if tensor is not None)
+        scale = max(float(tensor.detach().abs().max()) for tensor in expected if tensor is not None)
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)
     if gpu.hazards:
         raise AssertionError(str(gpu.hazards[0]))

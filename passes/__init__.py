@@ -10,6 +10,7 @@ from .overlap_transfers import OverlapTransfers
 from .propagate_strides import PropagateStrides
 from .record_streams import RecordStreams, StreamRaceWarning
 from .remarks import Remark
+from .torch_support import TorchSupportWarning
 
 __all__ = [
     "CheckCounters",
@@ -24,5 +25,6 @@ __all__ = [
     "RecordStreams",
     "Remark",
     "StreamRaceWarning",
+    "TorchSupportWarning",
     "VerificationError",
 ]

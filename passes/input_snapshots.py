@@ -16,6 +16,7 @@ from fxpasses.analysis.transfers import in_place_transfer_at
 
 from .editing import insert_call
 from .torch_internals import outputs_that_view_inputs, run_before_reinplacing
+from .torch_support import missing_hook
 
 aten = torch.ops.aten
 
@@ -78,4 +79,5 @@ def _snapshot(value: fx.Node) -> fx.Node:
 
 
 # For a compile in which no pass of ours runs after autograd.
-run_before_reinplacing(in_place_transfer_at, restore_snapshots)
+if not missing_hook():
+    run_before_reinplacing(in_place_transfer_at, restore_snapshots)

@@ -8,7 +8,7 @@ from torch import fx
 from fxpasses.analysis.happens_before import HOST
 from fxpasses.analysis.nodes import Stage, is_backward, tensor_of
 from fxpasses.analysis.races import Loan, Race, StreamAnalysis, describe
-from fxpasses.analysis.torch_internals import CURRENT_STREAM_INDEX
+from fxpasses.analysis.torch_internals import current_stream_index
 from fxpasses.analysis.user_streams import annotated_stream, has_streams, uses_streams
 
 from . import ops, stream_order
@@ -83,7 +83,7 @@ class RecordStreams(Pass):
         yield from self._restate_records(graph, analysis)
         if stage == "pre_grad" and stream_order.will_run_after_autograd(self.name):
             stream_order.note_program_order(graph, repair=not any(race.is_proved for race in analysis.races))
-        elif CURRENT_STREAM_INDEX is None and (
+        elif current_stream_index() is None and (
             first := next((n for n in graph.nodes if annotated_stream(n) is not None), None)
         ):
             advice = "run this pass after autograd too, as the backend and register() do"
@@ -106,7 +106,7 @@ class RecordStreams(Pass):
             stream_order.hand_results_to_the_caller(graph, analysis)
         if first := stream_order.switch_streams(graph):
             stock = (
-                "ignores `with stream:`" if CURRENT_STREAM_INDEX is None else "may reorder work on streams"
+                "ignores `with stream:`" if current_stream_index() is None else "may reorder work on streams"
             )
             yield self.applied(
                 first, f"this torch's Inductor {stock}, so the pass switches streams and keeps the order"

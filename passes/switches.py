@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .torch_support import missing_hook
+
 _YES, _NO = {"1", "true", "yes", "on"}, {"0", "false", "no", "off", ""}
 
 pass_names: set[str] = set()
@@ -34,7 +36,8 @@ class Config:
         self._disable = _parse_disable(value, "fxpasses.config.disable")
 
     def is_off(self, name: str) -> bool:
-        return self._disable if isinstance(self._disable, bool) else name in self._disable
+        is_disabled = self._disable if isinstance(self._disable, bool) else name in self._disable
+        return is_disabled or missing_hook() is not None
 
     def read_environment(self) -> None:
         self._disable = _parse_disable(os.environ.get("FXPASSES_DISABLE"), "FXPASSES_DISABLE")

@@ -10,9 +10,8 @@ from torch._guards import TracingContext
 from torch._inductor import codecache, pattern_matcher
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.fx_passes import post_grad
 from torch._logging import getArtifactLogger, trace_structured
-from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+from torch.fx.passes import graph_transform_observer
 
 from fxpasses.analysis.nodes import Stage, is_backward
 from fxpasses.analysis.torch_internals import FakeTensor, tree_leaves, without_guards
@@ -38,7 +37,8 @@ def run_observed(name: str, stage: Stage, graph: fx.Graph, rewrite: Callable[[],
         artifact = "pre_grad_graphs" if stage == "pre_grad" else "post_grad_graphs"
         getArtifactLogger("torch._inductor.compile_fx", artifact).debug("AFTER %s\n%s", name, _Lazy(graph))
 
-    GraphTransformObserver(module, name, _SUBSYSTEMS[stage]).apply_graph_pass(rewrite_and_log)
+    observer = graph_transform_observer.GraphTransformObserver(module, name, _SUBSYSTEMS[stage])
+    observer.apply_graph_pass(rewrite_and_log)
 
 
 def _readable(graph: fx.Graph) -> str:
@@ -80,6 +80,8 @@ def outputs_that_view_inputs(graph: fx.Graph) -> set[int]:
 
 def run_before_reinplacing(is_wanted: Callable[[fx.Node], Any], rewrite: Callable[[fx.Graph], None]) -> None:
     """Has Inductor's last patterns run `rewrite` on each graph with a wanted call of a mutating op."""
+    from torch._inductor.fx_passes import post_grad
+
     functionalized = torch.ops.higher_order.auto_functionalized_v2
 
     def is_the_first(match: pattern_matcher.Match) -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 from torch import fx
 
 from fxpasses.passes.switches import config
+from fxpasses.passes.torch_support import missing_hook
 
 from .ddp_splits import must_keep_strides
 from .hooks import hook_settings
 from .pipeline import Pipeline, configured
 from .torch_compile import (
+    compile_as_stock,
     compile_with_inductor,
     graph_that_ddp_split,
     guard_on_switches,
@@ -36,6 +38,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
+    if missing_hook():
+        return compile_as_stock(graph, example_inputs, mode, configured(None, options)[1])
     guard_on_switches()
     settings, whole = settings_for(None, mode, options), graph_that_ddp_split()
     if whole and not config.is_off("propagate-strides") and must_keep_strides(graph.graph, whole):

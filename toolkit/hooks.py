@@ -9,6 +9,7 @@ from torch import fx
 from fxpasses.analysis.nodes import Stage
 from fxpasses.passes import Pass
 from fxpasses.passes.torch_internals import CustomGraphPass
+from fxpasses.passes.torch_support import missing_hook
 
 from .pipeline import Pipeline, default_pipeline
 from .torch_compile import InferenceAwarePass, inductor_config
@@ -63,7 +64,7 @@ def hook_settings(pipeline: Pipeline, options: Mapping[str, Any]) -> dict[str, A
     """The Inductor settings that run the pipeline after the passes in `options` or in Inductor's config."""
     settings = {}
     for stage, name in HOOKS.items():
-        if passes := passes_at(pipeline, stage):
+        if not missing_hook() and (passes := passes_at(pipeline, stage)):
             kind = _PostGradHook if stage == "post_grad" else _Hook
             settings[name] = kind(options.get(name, getattr(inductor_config, name)), Pipeline(passes), stage)
     return settings

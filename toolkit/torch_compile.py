@@ -36,6 +36,14 @@ def compile_with_inductor(
     return compile_fx(graph, inputs, config_patches=settings, **naming)  # type: ignore[return-value]
 
 
+def compile_as_stock(
+    graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Through Inductor's documented entry points alone."""
+    settings = torch._inductor.list_mode_options(mode) if mode else {}
+    return torch._inductor.compile(graph, list(inputs), settings | options)
+
+
 class _NoCode(BaseException):
     """Not an Exception, which Inductor would wrap and report."""
 

@@ -1,6 +1,7 @@
 """The ops that the passes insert. They are not public: graphs get them from the passes only."""
 
-from . import torch_check_lowering, torch_lowering, torch_stream_lowering  # noqa: F401
+from fxpasses.passes.torch_support import missing_hook
+
 from .definitions import (
     checked,
     enter_stream,
@@ -20,6 +21,9 @@ from .definitions import (
     wait_on_host,
     wait_transfer,
 )
+
+if not missing_hook():
+    from . import torch_check_lowering, torch_lowering, torch_stream_lowering  # noqa: F401
 
 __all__ = [
     "checked",

@@ -19,14 +19,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxpasses.virtual.cards import CARDS, Card
 from fxpasses.virtual.gpu import VirtualGpu, open_gpu, virtual_gpu
-from fxpasses.virtual.torch_driver import Patches, patched
+from fxpasses.virtual.torch_driver import CONVERT_FRAME, Patches, patched
 
 from . import torch_autograd
 from .torch_settings import compiling_afresh
 
 # The patches are for the whole process.
 _one_at_a_time = threading.RLock()
-_CONVERT_FRAME = convert_frame.CatchErrorsWrapper.__call__
 # These remember what they learn of the device.
 _CACHING_MODULES = (
     "torch.cuda",
@@ -113,7 +112,7 @@ def _without_a_driver(gpu: VirtualGpu) -> Patches:
 
     return {
         MetaTensorDescriber: {"describe_tensor": describe_where_it_lives},
-        convert_frame.CatchErrorsWrapper: {"__call__": _CONVERT_FRAME},
+        convert_frame.CatchErrorsWrapper: {"__call__": CONVERT_FRAME},
         torch.autograd: {"_engine_run_backward": torch_autograd.run_backward},
         # torch 2.11 calls `record_stream` on its fake tensors, and parsing the stream starts the driver.
         fake_tensor.FakeTensor: {"record_stream": lambda tensor, stream: None},

@@ -15,9 +15,8 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from fxpasses import virtual
 from fxpasses.emit.torch_target import compiling_for_a_gpu, some_gpu
 from fxpasses.emit.torch_tracing import Traced
-from fxpasses.virtual.torch_driver import patched
+from fxpasses.virtual.torch_driver import CONVERT_FRAME, patched
 
-_CONVERT_FRAME = convert_frame.CatchErrorsWrapper.__call__
 _VIRTUAL_GPU = str(Path(virtual.__file__).parent)
 _MOST_COMPILES = 256
 
@@ -48,7 +47,7 @@ def visit_graphs(
             return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
         # The virtual GPU looks away only while Dynamo traces.
         with compiling_for_a_gpu():
-            converted = _CONVERT_FRAME(wrapper, frame, *rest)
+            converted = CONVERT_FRAME(wrapper, frame, *rest)
         codes.update([frame.f_code] * bool(converted.guarded_code))
         return converted
 

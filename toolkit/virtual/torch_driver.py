@@ -24,6 +24,8 @@ from .streams import CUDA_DEVICE_TYPE, VirtualEvent, VirtualStream, lane_of
 Patches = dict[Any, dict[str, Any]]
 _GENERIC_STREAM = streams.generic_class(torch.Stream, VirtualStream)
 _GENERIC_EVENT = streams.generic_class(torch.Event, VirtualEvent)
+# Dynamo's own, which the virtual GPU replaces.
+CONVERT_FRAME = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__
 
 
 @contextmanager

@@ -1,10 +1,11 @@
-"""The `virtual_gpu` fixture, which pytest finds by entry point."""
+"""The `virtual_gpu` fixture, which pytest finds by entry point. Its code loads on first use."""
 
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import pytest
 
-from fxpasses import virtual
+import fxpasses
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -12,10 +13,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def virtual_gpu(request: pytest.FixtureRequest) -> Iterator[virtual.VirtualGpu]:
+def virtual_gpu(request: pytest.FixtureRequest) -> Iterator[Any]:
     """Runs the test's CUDA code on the CPU, and fails the test if it holds a hazard."""
     marker = request.node.get_closest_marker("virtual_gpu")
-    with virtual.virtual_gpu(*marker.args, **marker.kwargs) if marker else virtual.virtual_gpu() as gpu:
+    with fxpasses.virtual_gpu(*marker.args, **marker.kwargs) if marker else fxpasses.virtual_gpu() as gpu:
         yield gpu
 
 
@@ -24,5 +25,5 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """Checked here and not in the fixture's teardown, where it would count as an error beside a pass."""
     yield
     gpu = getattr(item, "funcargs", {}).get("virtual_gpu")
-    if isinstance(gpu, virtual.VirtualGpu) and gpu.hazards:
-        pytest.fail("\n".join(map(str, gpu.hazards)), pytrace=False)
+    if hazards := getattr(gpu, "hazards", None):
+        pytest.fail("\n".join(map(str, hazards)), pytrace=False)
