@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import fx
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.blocking import BlockingOps
 from fxpasses.analysis.effects import written_by
-from fxpasses.analysis.nodes import Stage, computed_from_inputs, op_name, value_of
+from fxpasses.analysis.nodes import Stage, argument, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.prover import all_of, statically_known
 from fxpasses.analysis.spellings import Spelling, spelling_at
 from fxpasses.analysis.strides import compiled_layout
@@ -59,6 +60,7 @@ class LowerTransfers(Pass):
                 yield self._lower(spelling, stage)
         _fold_pins(graph)
         if lowered := [node for node in graph.nodes if node not in original]:
+            _keep_pageable_order(graph, lowered)
             _keep_blocking_order(graph, lowered, stage)
         if stage == "post_grad":
             for node, message in split_transfers(graph):
@@ -128,13 +130,14 @@ def _lower_copy_into(spelling: Spelling) -> None:
     assert isinstance(target, fx.Node)
     if _only_receives(target, spelling):
         pin = bool(target.kwargs.get("pin_memory"))
-        # A download into pageable memory has landed when eager's call returns.
-        awaited = not pin and not spelling.result_value.is_cuda
+        if not pin and not spelling.result_value.is_cuda:
+            # A download into pageable memory has landed when eager's call returns.
+            spelling = dataclasses.replace(spelling, non_blocking=False)
         layout = compiled_layout(spelling.source)
         conversion: dict[str, Any] = (
             {} if layout and layout.contiguous else {"memory_format": torch.contiguous_format}
         )
-        moved = _transfer(spelling, awaited=awaited, pin=pin, **conversion)
+        moved = _transfer(spelling, pin=pin, **conversion)
         take_over(node, moved)
         replace(target, moved)
     elif spelling.source_value.requires_grad or spelling.result_value.requires_grad:
@@ -175,6 +178,20 @@ def _fold_pins(graph: fx.Graph) -> None:
                 continue  # the pinned copy is what lets the host overwrite the source at once
             upload.update_arg(3, True)
             replace(pin, source)
+
+
+def _keep_pageable_order(graph: fx.Graph, lowered: list[fx.Node]) -> None:
+    """Eager is done with a blocking download's pageable result when a copy returns. Ours may be pinned."""
+    owners = storage_owners(graph)
+    for node in lowered:
+        if transfer_at(node) or in_place_transfer_at(node):
+            makers = (transfer_at(owners[operand]) for operand in node.all_input_nodes)
+            if any(m and m.direction == "download" and not m.non_blocking and not _pins(m.node) for m in makers):
+                node.update_arg(2, False)
+
+
+def _pins(node: fx.Node) -> bool:
+    return bool(argument(node, 3, "pin", False))
 
 
 def _keep_blocking_order(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> None:

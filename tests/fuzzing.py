@@ -28,7 +28,7 @@ WORK = ["(X @ Y) % 5", "(X @ Y) % 5", "(X.t() @ Y) % 3", "(X + Y) % 7", "X * Y %
 WORK += ["torch.cat([X, Y])", "X + len(Y)", "X.double()", "X.half()", "X.long()", "X.float()"]
 WORK += ["X + Y.long().sum().item() % 3", "X * Y.sum().remainder(3).cpu()"]
 COPIES = ["X.cuda()", "X.cpu()", "X.to('cuda', ASYNC)", "X.to('cpu', ASYNC)"] * 3
-COPIES += ["X.pin_memory().to('cuda', ASYNC)", "X.pin_memory()", "X.type_as(Y)", "X.to(Y, ASYNC)"]
+COPIES += ["X.pin_memory().to('cuda', ASYNC)", "(X + 1).pin_memory()", "X.type_as(Y)", "X.to(Y, ASYNC)"]
 COPIES += ["X.to('cuda', torch.float64, ASYNC)", "X.to('cpu', torch.float16)"]
 COPIES += ["torch.empty(X.shape, pin_memory=True).copy_(X, ASYNC)", "torch.empty_like(Y).copy_(X, ASYNC)"]
 COPIES += ["sum(X[i].to('cuda', ASYNC) for i in range(3))", "torch.stack([X[i].cpu() for i in range(3)])"]

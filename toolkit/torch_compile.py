@@ -66,6 +66,10 @@ def compile_without_code(
         with suppress(_NoCode), stopping:
             return compile_fx.compile_fx_inner(part, *args, **kwargs)
 
+        for node in part.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+            if node.args[0] is node.args[1] and not node.users:
+                part.graph.erase_node(node)  # as Inductor's lowering does
+
         def run(values: list[Any]) -> Any:
             return fx.Interpreter(part).boxed_run(values)
 

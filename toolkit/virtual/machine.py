@@ -201,7 +201,8 @@ class Machine:
         uses = sorted(
             ((h.latest(), lane) for (lane, _), h in block.histories.items()), key=lambda use: use[0].tick
         )
+        # The allocator holds the block until each recorded stream gets past all that it has queued.
+        clocks = [self.host_clock, *(lane.clock for lane in (block.owner, *block.recorded_on))]
         for lane, step in {lane: step for step, lane in uses}.items():
-            joined = has_seen(block.owner.clock, lane, step) or has_seen(self.host_clock, lane, step)
-            if not joined and lane not in block.recorded_on:
+            if not any(has_seen(clock, lane, step) for clock in clocks):
                 self.report("use-after-free", step.line, line, record_fix(lane, block.owner))

@@ -1,0 +1,64 @@
+"""The whole pipeline against eager, on random programs and on each failure that they have found."""
+
+import os
+
+import pytest
+from fuzzing import Case, emitted, op_by_op, random_case, shrunk, verdict
+
+import fxpasses
+from fxpasses.passes import LowerTransfers, ops
+
+pytestmark = pytest.mark.inductor
+SEEDS = int(os.environ.get("FXPASSES_TEST_SEEDS", "25"))
+ACCEPTED = ("matches", "invalid", "as stock")
+
+
+def case(program, results="", **settings):
+    statements = program.replace("ASYNC", "non_blocking=True").split("; ")
+    return Case(statements, [*results.split(), "d0 + 1"], **settings)
+
+
+FOUND = {
+    "a copy of a filled input": case("d1.copy_(p0, ASYNC); t = d1.clone()", "t"),
+    "a copy of a filled input, overwritten": case("d1.copy_(p0); t = d1.clone(); t.copy_(p1, ASYNC)", "t"),
+    "a filled input copied to another": case("d1.copy_(p0); d0.copy_(d1); d1.copy_(p1)"),
+    "a view of a filled input": case("p0.copy_(d1, ASYNC); t = p0[1:]", "t"),
+    "a source overwritten after pinning": case("t = h0.pin_memory().to('cuda', ASYNC); h0.neg_()", "t"),
+    "a write through a view of a copy": case("t = h0.cuda(); u = t[1:]; u.neg_()", "t"),
+    "a fresh pageable target, uploaded and overwritten": case(
+        "t = torch.empty_like(h0).copy_(d1, ASYNC); u = t.to('cuda', ASYNC); t[0] = 2", "t u"
+    ),
+    "a fresh pageable target, filled twice": case(
+        "t = torch.empty_like(h0).copy_(d1, ASYNC); t.copy_(d0, ASYNC); p1.copy_(t)"
+    ),
+    "a blocking download, uploaded and overwritten": case("t = d1.cpu(); u = t.to('cuda', ASYNC); t[0] = 2", "t u"),
+    "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
+    "a filled input, uploaded": case("p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "t", always_overlap=False),
+}
+
+
+@pytest.mark.parametrize("compile_with", [op_by_op, emitted])
+@pytest.mark.parametrize("name", FOUND)
+def test_a_failure_once_found_stays_mended(name, compile_with):
+    assert verdict(FOUND[name], compile_with) == ("matches", "")
+
+
+@pytest.mark.parametrize(
+    ("compile_with", "seed"),
+    [*((op_by_op, seed) for seed in range(SEEDS)), *((emitted, seed) for seed in range(SEEDS // 8))],
+)
+def test_a_random_program_matches_eager(compile_with, seed):
+    program = random_case(seed)
+    check, how = verdict(program, compile_with)
+    assert check in ACCEPTED, f"{how}\n{shrunk(program, compile_with)}"
+
+
+def test_a_missing_wait_is_found_and_shrunk(monkeypatch):
+    def never_block(graph):
+        for start in graph.find_nodes(op="call_function", target=ops.start_transfer):
+            start.update_arg(2, True)
+
+    monkeypatch.setattr(Case, "pipeline", lambda case: fxpasses.Pipeline([LowerTransfers(), never_block]))
+    program = case("a = h0 + 1; t = p0.cuda(); u = d1 * 2", "a t u")
+    assert verdict(program, op_by_op)[0] == "hazards"
+    assert shrunk(program, op_by_op).statements == ["t = p0.cuda()"]
