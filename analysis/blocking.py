@@ -6,8 +6,10 @@ program or its caller may rely on that.
 
 from torch import fx
 
-from .nodes import ancestors, op_name, tensor_of
+from .effects import written_by
+from .nodes import ancestors, op_name, tensor_of, tensors_of
 from .spellings import Spelling, spelling_at
+from .torch_internals import device_of
 from .transfers import in_place_transfer_at, transfer_at
 
 READS_DEVICE_VALUES = {"item", "nonzero", "aten::_local_scalar_dense", "aten::nonzero"}
@@ -23,6 +25,14 @@ def blocks_the_host(node: fx.Node) -> bool:
     return source is not None and source.is_cuda
 
 
+def _may_block_the_host(node: fx.Node) -> bool:
+    """Also `d[0] = h`, `d[h]` and their like, which make a blocking copy of their own."""
+    if op_name(node) in ("setitem", "getitem") and tensor_of(node.args[0]) is not None:
+        tensors = (tensor for operand in node.all_input_nodes for tensor in tensors_of(operand))
+        return len({device_of(tensor).type for tensor in tensors if tensor.dim()}) > 1
+    return blocks_the_host(node)
+
+
 def _is_made_on_the_device(spelling: Spelling) -> bool:
     """Inductor turns the upload of a constant or of a factory's result into no copy at all."""
     if "example_value" in spelling.node.meta or spelling.result_value.is_cpu:
@@ -32,10 +42,11 @@ def _is_made_on_the_device(spelling: Spelling) -> bool:
 
 class BlockingOps:
     def __init__(self, graph: fx.Graph, *, is_in_program_order: bool) -> None:
-        bits = {node: 1 << index for index, node in enumerate(filter(blocks_the_host, graph.nodes))}
+        bits = {node: 1 << index for index, node in enumerate(filter(_may_block_the_host, graph.nodes))}
         self._all = sum(bits.values())
         # A blocking op whose result nobody uses is deleted, and then waits for nothing.
-        self._feed_one = ancestors(node for node in bits if node.users)
+        live = ancestors(node for node in graph.nodes if node.op == "output" or written_by(node)) if bits else ()
+        self._feed_one = ancestors(node for node in bits if node in live and blocks_the_host(node))
         self._known_earlier: dict[fx.Node, int] = {}
         mask = 0
         for node in graph.nodes:

@@ -15,7 +15,7 @@ from .model_zoo import MODELS
 
 MODES = list(itertools.product(("inference", "training"), ("static", "dynamic")))
 # At these sizes the cost model would decline, and leave the streams untested.
-OPTIONS = {"fxpasses.always_overlap": True}
+OPTIONS = {"fxpasses.always_overlap": True, "fxpasses.always_coalesce": True}
 
 
 def check(name: str, host_weights: bool, is_training: bool, is_dynamic: bool) -> tuple[int, int]:
@@ -33,8 +33,9 @@ def check(name: str, host_weights: bool, is_training: bool, is_dynamic: bool) ->
             copies = len(gpu.copies) - earlier
             return [None if tensor is None else tensor.cpu() for tensor in (result, *gradients)], copies
 
-        program = fxpasses.emit(model, *(args := inputs(3)), dynamic=is_dynamic, options=OPTIONS)
-        args = inputs(5) if is_dynamic else args
+        # Dynamo ties equal sizes together, so the example's batch size is that of no other dimension.
+        program = fxpasses.emit(model, *(args := inputs(5)), dynamic=is_dynamic, options=OPTIONS)
+        args = inputs(6) if is_dynamic else args
         (expected, eager_copies), (actual, copies) = results(model, args), results(program, args)
         scale = max(float(tensor.detach().abs().max()) for tensor in expected if tensor is not None)
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)

@@ -47,12 +47,14 @@ class CoalesceTransfers(Pass):
     max_coalesced_bytes: int = 2**26
     inputs_are_ready: bool = False
     profile: DeviceProfile = DeviceProfile()  # noqa: RUF009
+    always_coalesce: bool = False
 
     stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
 
     def __post_init__(self) -> None:
         check_bytes(self, "max_coalesced_bytes")
         check_flag(self, "inputs_are_ready")
+        check_flag(self, "always_coalesce")
         check_profile(self)
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
@@ -62,13 +64,13 @@ class CoalesceTransfers(Pass):
         worthwhile = []
         for group in groups:
             packing = self.profile.time_to_pack(len(group), sum(transfer.nbytes for transfer in group))
-            if packing < (len(group) - 1) * self.profile.launch_time:
+            if len(group) > 1 and (self.always_coalesce or packing < (len(group) - 1) * self.profile.launch_time):
                 worthwhile.append(group)
             elif len(group) > 1:
                 yield self.declined(
                     group[0].node,
                     f"packing {len(group)} small copies would not pay",
-                    "stack them on the host",
+                    "stack them on the host, or set always_coalesce",
                 )
         worthwhile = _without_needed_host_waits(graph, worthwhile)
         if not worthwhile:
@@ -128,20 +130,27 @@ def _without_needed_host_waits(graph: fx.Graph, groups: list[list[Transfer]]) ->
 
 
 def _with_groups_together(graph: fx.Graph, groups: list[list[Transfer]]) -> list[fx.Node]:
-    """Uploads gather at the first of them, and downloads before the first wait for one."""
-    meetings = {min(t.node for t in group): group for group in groups}
+    """Each group gathers at the first of its copies, or earlier if another group needs one of them."""
+    ungathered = {transfer.node: group for group in groups for transfer in group}
+
+    def place(node: fx.Node, sequencer: Sequencer, ordered: list[fx.Node]) -> None:
+        for needed in sequencer.needs(node):
+            if group := ungathered.get(needed):
+                for transfer in group:
+                    del ungathered[transfer.node]
+                # Whatever random ops the sources need come up with all the earlier ones.
+                wanted = {n for transfer in group for n in sequencer.needs(transfer.source)}
+                last = max((index for index, n in enumerate(ordered) if n in wanted), default=-1)
+                for first in (*ordered[: last + 1], *(t.source for t in group), *(t.node for t in group)):
+                    place(first, sequencer, ordered)
+            sequencer.place(needed)
+
     order = []
     for segment, barrier in segments(graph.nodes):
         sequencer = Sequencer(segment)
         ordered = [node for node in segment if effect_of(node) is Effect.ORDERED]
         for node in segment:
-            if group := meetings.get(node):
-                # Whatever random ops the sources need come up with all the earlier ones.
-                needed = {n for transfer in group for n in sequencer.needs(transfer.source)}
-                last = max((index for index, n in enumerate(ordered) if n in needed), default=-1)
-                for first in (*ordered[: last + 1], *(t.source for t in group), *(t.node for t in group)):
-                    sequencer.place(first)
-            sequencer.place(node)
+            place(node, sequencer, ordered)
         order += [*sequencer.order, barrier]
     return order
 
@@ -159,7 +168,8 @@ def _merge(group: list[Transfer], shared: set[fx.Node], sizes: SizeNodes, are_re
 
     first, device = min(transfer.node for transfer in group), group[0].device
     is_download = group[0].direction == "download"
-    group = sorted(group, key=section)
+    # Looked up again, since an earlier merge may have replaced a source.
+    group = sorted(filter(None, (transfer_at(transfer.node) for transfer in group)), key=section)
     kinds, counts = zip(
         *((kind, len(list(members))) for kind, members in itertools.groupby(group, section)), strict=True
     )

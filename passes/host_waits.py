@@ -69,7 +69,9 @@ def finish_uploads(graph: fx.Graph, awaited: set[fx.Node], landed: dict[torch.de
     """The source of a blocking upload may be overwritten by the caller, or by the next barrier."""
     for segment, barrier in list(segments(graph.nodes)):
         by_device: dict[torch.device, list[Transfer]] = {}
-        for upload in filter(None, (transfer_at(node) for node in segment if node in awaited)):
+        # By their waits, at which a copy that outgrows its budget is only just issued.
+        starts = (node.all_input_nodes[0] for node in segment if op_name(node) == WAIT)
+        for upload in filter(None, (transfer_at(start) for start in starts if start in awaited)):
             download, wait = landed.get(upload.device), upload.wait
             if not (barrier.op == "output" and download and wait and wait < download):
                 by_device.setdefault(upload.device, []).append(upload)
@@ -79,29 +81,35 @@ def finish_uploads(graph: fx.Graph, awaited: set[fx.Node], landed: dict[torch.de
 
 
 def merge_blocking_uploads(graph: fx.Graph, transfers: list[Transfer]) -> list[Transfer]:
-    """On the caller's stream: makes the blocking uploads async, with one wait for them all."""
-    if any(effect_of(node) is Effect.UNKNOWN for node in graph.nodes):
-        return []
+    """On the caller's stream: makes the blocking uploads async, with one wait for them all.
+
+    An op with unknown effects may overwrite a source, so the uploads before it get a wait of their own.
+    """
     owners = storage_owners(graph)
     written = {owners[target] for node in graph.nodes for target in written_by(node)}
-    uploads = [t for t in transfers if t.direction == "upload" and t.wait]
-    # Inductor would pin a source that the graph computes, and then keep it to the end.
-    blocking = [
-        t
-        for t in uploads
-        if not t.non_blocking and owners[t.source].op == "placeholder" and owners[t.source] not in written
-    ]
-    if len(blocking) < 2:
-        return []
-    for upload in blocking:
-        upload.node.update_arg(2, True)
-    remaining, merged = BlockingOps(graph, is_in_program_order=False), {upload.node for upload in blocking}
-    last: dict[torch.device, fx.Node] = {}
+    by_start = {t.node: t for t in transfers if t.direction == "upload" and t.wait}
+    runs = list(segments(graph.nodes, lambda node: effect_of(node) is Effect.UNKNOWN or node.op == "output"))
+    merged: list[Transfer] = []
+    for run, _ in runs:
+        uploads = [by_start[node] for node in run if node in by_start]
+        # Inductor would pin a source that the graph computes, and then keep it to the end.
+        blocking = [
+            t
+            for t in uploads
+            if not t.non_blocking and owners[t.source].op == "placeholder" and owners[t.source] not in written
+        ]
+        if len(blocking) > 1:
+            for upload in blocking:
+                upload.node.update_arg(2, True)
+            remaining = BlockingOps(graph, is_in_program_order=False) if len(runs) == 1 else None
+            unfinished = {t.node for t in blocking if not (remaining and remaining.one_needs(t.node))}
+            _wait_for_the_last([t for t in uploads if t.is_host_awaited or t.node in unfinished])
+            merged += blocking
+    return merged
+
+
+def _wait_for_the_last(uploads: list[Transfer]) -> None:
+    last = {upload.device: upload for upload in uploads}
     for upload in uploads:
         assert upload.wait is not None
-        if is_host_wait(upload.wait) or (upload.node in merged and not remaining.one_needs(upload.node)):
-            upload.wait.update_arg(2, False)
-            last[upload.device] = upload.wait
-    for wait in last.values():
-        wait.update_arg(2, True)
-    return blocking
+        upload.wait.update_arg(2, upload is last[upload.device])

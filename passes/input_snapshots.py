@@ -15,8 +15,7 @@ from fxpasses.analysis.nodes import op_name, tensor_of
 from fxpasses.analysis.transfers import in_place_transfer_at
 
 from .editing import insert_call
-from .torch_internals import outputs_that_view_inputs, run_before_reinplacing
-from .torch_support import missing_hook
+from .torch_internals import outputs_that_view_inputs
 
 aten = torch.ops.aten
 
@@ -76,8 +75,3 @@ def _snapshot(value: fx.Node) -> fx.Node:
     while before.op == "placeholder":
         before = before.next
     return insert_call(aten.clone.default, value, before=before, like=value)
-
-
-# For a compile in which no pass of ours runs after autograd.
-if not missing_hook():
-    run_before_reinplacing(in_place_transfer_at, restore_snapshots)

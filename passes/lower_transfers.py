@@ -7,18 +7,19 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.aliases import storage_owners
-from fxpasses.analysis.blocking import BlockingOps
 from fxpasses.analysis.effects import written_by
-from fxpasses.analysis.nodes import Stage, argument, computed_from_inputs, op_name, value_of
+from fxpasses.analysis.nodes import Stage, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.prover import all_of, statically_known
 from fxpasses.analysis.spellings import Spelling, spelling_at
 from fxpasses.analysis.strides import compiled_layout
-from fxpasses.analysis.transfers import direction_between, in_place_transfer_at, transfer_at
+from fxpasses.analysis.transfers import direction_between, transfer_at
+from fxpasses.analysis.user_streams import uses_streams
 
 from . import ops
 from .base import Pass
 from .editing import insert_call, replace, take_over
 from .fingerprint import package_fingerprint
+from .host_order import mark_debts
 from .remarks import Remark
 from .splitting import split_transfers
 from .torch_internals import key_caches_on
@@ -60,8 +61,9 @@ class LowerTransfers(Pass):
                 yield self._lower(spelling, stage)
         _fold_pins(graph)
         if lowered := [node for node in graph.nodes if node not in original]:
-            _keep_pageable_order(graph, lowered)
-            _keep_blocking_order(graph, lowered, stage)
+            mark_debts(graph, lowered, stage)
+            if uses_streams(graph):
+                _hold_cast_sources(lowered)
         if stage == "post_grad":
             for node, message in split_transfers(graph):
                 yield self.applied(node, message)
@@ -180,33 +182,12 @@ def _fold_pins(graph: fx.Graph) -> None:
             replace(pin, source)
 
 
-def _keep_pageable_order(graph: fx.Graph, lowered: list[fx.Node]) -> None:
-    """Eager is done with a blocking download's pageable result when a copy returns. Ours may be pinned."""
-    owners = storage_owners(graph)
-    for node in lowered:
-        if transfer_at(node) or in_place_transfer_at(node):
-            makers = (transfer_at(owners[operand]) for operand in node.all_input_nodes)
-            if any(m and m.direction == "download" and not m.non_blocking and not _pins(m.node) for m in makers):
-                node.update_arg(2, False)
-
-
-def _pins(node: fx.Node) -> bool:
-    return bool(argument(node, 3, "pin", False))
-
-
-def _keep_blocking_order(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> None:
-    """Marks the async copies that a later blocking op finishes in eager, before the graph is reordered."""
-    blocking = BlockingOps(graph, is_in_program_order=stage != "post_grad")
-    owners = storage_owners(graph)
-    last_writes = {owners[written]: node for node in graph.nodes for written in written_by(node)}
-    for node in lowered:
-        copy = transfer_at(node) or in_place_transfer_at(node)
-        if not copy or not copy.non_blocking or not blocking.may_follow(node):
-            continue
-        if not value_of(copy.source).is_cuda and last_writes.get(owners[copy.source], node) > node:
-            node.update_arg(2, False)  # the host overwrites the source, and nothing orders that after a wait
-        elif not blocking.one_needs(node):
-            node.update_arg(len(node.args) - 1, True)
+def _hold_cast_sources(lowered: list[fx.Node]) -> None:
+    """Eager's blocking download holds its source to the end; the cast that we put before it would not."""
+    casts = {node for node in lowered if node.target is torch.ops.aten._to_copy.default}
+    for copy in filter(None, map(transfer_at, lowered)):
+        if copy.direction == "download" and not copy.non_blocking and copy.source in casts:
+            insert_call(ops.keep_alive, copy.source.args[0], before=copy.node.next, like=copy.node)
 
 
 _LOWERINGS = {

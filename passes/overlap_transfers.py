@@ -6,10 +6,11 @@ from typing import ClassVar
 from torch import fx
 
 from fxpasses.analysis.cost import Costs, is_library_call
+from fxpasses.analysis.effects import Effect, effect_of
 from fxpasses.analysis.nodes import Stage, is_backward, op_name
 from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.timeline import seconds_per_call
-from fxpasses.analysis.transfers import PACK, START, Transfer, is_host_wait, transfers_in
+from fxpasses.analysis.transfers import PACK, START, Transfer, in_place_transfer_at, is_host_wait, transfers_in
 from fxpasses.analysis.user_streams import uses_streams
 
 from . import host_waits
@@ -78,6 +79,7 @@ class OverlapTransfers(Pass):
             )
             return
 
+        yield from self._barrier_remarks(graph, transfers)
         costs = Costs(self.profile)
         before = seconds_per_call(list(graph.nodes), costs)
         flags = {node: node.args for t in transfers for node in (t.node, t.wait) if node}
@@ -99,6 +101,21 @@ class OverlapTransfers(Pass):
         yield from self._remarks(graph, transfers)
         host_waits.release_download_sources(graph, self.max_prefetch_bytes)
         host_waits.finish_uploads(graph, awaited, host_waits.merge_download_waits(graph))
+
+    def _barrier_remarks(self, graph: fx.Graph, transfers: list[Transfer]) -> Iterator[Remark]:
+        """One for each kind of op that an upload cannot start before, or a download land after."""
+        last_upload = max((t.node for t in transfers if t.direction == "upload"), default=None)
+        first_download = min((t.node for t in transfers if t.direction == "download"), default=None)
+        barriers: dict[str, fx.Node] = {}
+        for node in graph.nodes:
+            is_in_the_way = (last_upload and node < last_upload) or (first_download and first_download < node)
+            if is_in_the_way and effect_of(node) is Effect.UNKNOWN and not in_place_transfer_at(node):
+                is_wrapped = op_name(node).startswith("auto_functionalized")
+                barriers.setdefault(str(node.args[0]).replace(".", "::", 1) if is_wrapped else op_name(node), node)
+        for name, node in barriers.items():
+            yield self.declined(
+                node, f"no copy crosses {name}, whose effects are unknown", "upload before it, and download after it"
+            )
 
     def _make_async(self, transfer: Transfer) -> bool:
         """Moves a copy to its copy stream. True for an upload that the host must still see finished."""

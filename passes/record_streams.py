@@ -103,7 +103,7 @@ class RecordStreams(Pass):
             yield from self._secure([loan._replace(join=None) for loan in analysis.loans()])
         else:
             yield from self._secure(list(analysis.loans()))
-            stream_order.hand_results_to_the_caller(graph, analysis)
+        stream_order.hand_results_to_the_caller(graph, analysis)
         if first := stream_order.switch_streams(graph):
             stock = (
                 "ignores `with stream:`" if current_stream_index() is None else "may reorder work on streams"

@@ -11,8 +11,11 @@ from fxpasses.analysis.transfers import WAITS, in_place_transfer_at, transfer_at
 
 from . import ops
 from .editing import insert_call, reorder, replace
+from .host_order import settle_debts
 from .input_snapshots import restore_snapshots
 from .ordering import with_late_waits, with_overwrites_after_reads
+from .torch_internals import run_before_reinplacing
+from .torch_support import missing_hook
 
 _READ_LATE = "the host waits for this download only where it must"
 _RELIED_ON = (
@@ -24,8 +27,8 @@ def split_transfers(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
     # Waits and in-place copies that must land before the graph ends, though the host reads none of them.
     awaited: dict[fx.Node, torch.device] = {}
     host_waits = []
+    _undo_harm_of_dropped_copies(graph)
     if any(map(in_place_transfer_at, graph.nodes)):
-        restore_snapshots(graph)
         reorder(graph, with_overwrites_after_reads(graph))
     for node in list(graph.nodes):
         if node.target is ops.transfer and (transfer := transfer_at(node)):
@@ -60,6 +63,12 @@ def split_transfers(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
         yield node, _RELIED_ON
 
 
+def _undo_harm_of_dropped_copies(graph: fx.Graph) -> None:
+    settle_debts(graph)
+    if any(map(in_place_transfer_at, graph.nodes)):
+        restore_snapshots(graph)
+
+
 def _result_of(functionalized: fx.Node) -> fx.Node | None:
     return next(
         (user for user in functionalized.users if user.target is operator.getitem and user.args[1]), None
@@ -83,3 +92,8 @@ def _readers(result: fx.Node) -> list[fx.Node]:
         return user.op == "output" or op_name(user) in WAITS or is_write_back or is_overwrite
 
     return [user for user in result.users if not passes_on(user)]
+
+
+# For a compile in which no pass of ours runs after autograd.
+if not missing_hook():
+    run_before_reinplacing(ops.transfer, _undo_harm_of_dropped_copies)

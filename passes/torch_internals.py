@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import fx
@@ -78,18 +79,20 @@ def outputs_that_view_inputs(graph: fx.Graph) -> set[int]:
     return {index for index, kind in enumerate(kinds, first) if kind in ("alias_of_input", "is_input")}
 
 
-def run_before_reinplacing(is_wanted: Callable[[fx.Node], Any], rewrite: Callable[[fx.Graph], None]) -> None:
-    """Has Inductor's last patterns run `rewrite` on each graph with a wanted call of a mutating op."""
+def run_before_reinplacing(op: Any, rewrite: Callable[[fx.Graph], None]) -> None:
+    """Has Inductor's last patterns run `rewrite` once on each graph that calls `op` or a mutating op."""
     from torch._inductor.fx_passes import post_grad
 
-    functionalized = torch.ops.higher_order.auto_functionalized_v2
+    seen: WeakSet[fx.Graph] = WeakSet()
 
-    def is_the_first(match: pattern_matcher.Match) -> bool:
-        calls = match.graph.find_nodes(op="call_function", target=functionalized)
-        return next(filter(is_wanted, calls), None) is match.output_node()
+    def rewrite_once(match: Any) -> bool:
+        if match.graph not in seen:
+            seen.add(match.graph)
+            rewrite(match.graph)
+        return False  # so the node stays open to other patterns, and no match is counted
 
     pattern_matcher.register_graph_pattern(
-        pattern_matcher.CallFunctionVarArgs(functionalized),
-        is_the_first,
+        pattern_matcher.CallFunctionVarArgs([op, torch.ops.higher_order.auto_functionalized_v2]),
+        rewrite_once,
         pass_dict=post_grad.pass_patterns[-1],  # type: ignore[arg-type]
-    )(lambda match, *args, **kwargs: rewrite(match.graph))
+    )(lambda match: None)

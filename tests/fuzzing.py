@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import torch
 
 import fxpasses
-from fxpasses.analysis import DeviceProfile
 from fxpasses.emit.torch_target import compiling_for_a_gpu
 from fxpasses.emit.torch_tracing import OtherInputsError, Traced
 from fxpasses.pipeline import configured
@@ -40,8 +39,6 @@ with torch.cuda.stream(side):
     {}
 {}
 torch.cuda.current_stream().wait_stream(side)"""
-# With copies this slow to start, even two are worth merging.
-MERGING = DeviceProfile(copy_latency=1e-3)
 
 
 def arguments(size, trained=()):
@@ -60,7 +57,7 @@ class Case:
     trained: tuple = ()
     dynamic: bool = False
     always_overlap: bool = True
-    merges: bool = False
+    always_coalesce: bool = False
     max_prefetch_bytes: int = 2**30
 
     def function(self):
@@ -72,9 +69,8 @@ class Case:
         return names["program"]
 
     def pipeline(self):
-        options = {name: getattr(self, name) for name in ("always_overlap", "max_prefetch_bytes")}
-        options |= {"profile": MERGING} if self.merges else {}
-        return configured(None, {f"fxpasses.{name}": value for name, value in options.items()})[0]
+        options = ("always_overlap", "always_coalesce", "max_prefetch_bytes")
+        return configured(None, {f"fxpasses.{name}": getattr(self, name) for name in options})[0]
 
 
 def random_case(seed):
@@ -121,7 +117,7 @@ def emitted(function, args, pipeline, dynamic):
     return fxpasses.emit(function, *args, pipeline=pipeline, dynamic=dynamic)
 
 
-def difference_from_eager(case, compile_with, pipeline):
+def difference_from_eager(case, compile_with, pipeline, may_race=False):
     """The check that fails and how, or None. A program that races in eager proves nothing."""
     with fxpasses.virtual_gpu():
         function, compiled = case.function(), None
@@ -140,6 +136,8 @@ def difference_from_eager(case, compile_with, pipeline):
                 continue
             except Exception as error:
                 return "running", f"{type(error).__name__}: {error}"
+            if may_race:
+                actual.hazards.clear()
             if found := first_difference(actual, expected, rtol=1e-2, atol=1e-2):
                 return found
     return None
@@ -150,11 +148,10 @@ def verdict(case, compile_with):
     ours = difference_from_eager(case, compile_with, case.pipeline())
     if ours is None or ours[0] == "invalid":
         return ours or ("matches", "")
-    stock = difference_from_eager(case, compile_with, fxpasses.Pipeline([]))
+    stock = difference_from_eager(case, compile_with, fxpasses.Pipeline([]), may_race=True)
     # An error must be the same one, up to the names of nodes.
     alike = {(check, how[:70] * (check == "running")) for check, how in (ours, stock or ("", ""))}
-    is_stocks = len(alike) == 1 and ours[0] != "hazards"
-    return ("as stock", ours[1]) if is_stocks else ours
+    return ("as stock", ours[1]) if len(alike) == 1 else ours
 
 
 def shrunk(case, compile_with):
@@ -165,7 +162,7 @@ def shrunk(case, compile_with):
             items = getattr(case, field)
             smaller = replace(case, **{field: items[:index] + items[index + 1 :]})
             case = smaller if verdict(smaller, compile_with)[0] == check else case
-    for change in ({"trained": ()}, {"dynamic": False}, {"merges": False}, {"max_prefetch_bytes": 2**30}):
+    for change in ({"trained": ()}, {"dynamic": False}, {"always_coalesce": False}, {"max_prefetch_bytes": 2**30}):
         smaller = replace(case, **change)
         case = smaller if smaller != case and verdict(smaller, compile_with)[0] == check else case
     return case

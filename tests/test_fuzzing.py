@@ -3,7 +3,8 @@
 import os
 
 import pytest
-from fuzzing import Case, emitted, op_by_op, random_case, shrunk, verdict
+import torch
+from fuzzing import ON_THE_SIDE, Case, difference_from_eager, emitted, op_by_op, random_case, shrunk, verdict
 
 import fxpasses
 from fxpasses.passes import LowerTransfers, ops
@@ -32,8 +33,29 @@ FOUND = {
         "t = torch.empty_like(h0).copy_(d1, ASYNC); t.copy_(d0, ASYNC); p1.copy_(t)"
     ),
     "a blocking download, uploaded and overwritten": case("t = d1.cpu(); u = t.to('cuda', ASYNC); t[0] = 2", "t u"),
+    "an upload written back to its source": case("t = p0.to('cuda', ASYNC); p0[1:3].copy_(t[:2], ASYNC)"),
+    "a merged download that needs a merged upload": case(
+        "d0[:, 0] = p1[:, 1]; a = p1.to('cuda', torch.float64, ASYNC).cpu(); b = d1.type_as(a); "
+        "t = a.pin_memory().to('cuda', ASYNC); u = torch.empty_like(a).copy_(b)",
+        "t u",
+        always_coalesce=True,
+    ),
+    "merged uploads, downloaded together": case(
+        "t = h0.cuda().cpu(); u = h1.cuda().cpu()", "t u", always_coalesce=True
+    ),
+    "an upload before a dead blocking copy": case("t = p0.to('cuda', ASYNC); u = t.cpu().cuda()", "t"),
+    "an upload before an assignment": case("t = p0.to('cuda', ASYNC); d1[:, 0] = h0[:, 1]", "t"),
+    "an upload of a clone": case("t = p0.clone().to('cuda', ASYNC)", "t"),
+    "an in-place upload of a clone": case("d1.copy_(p0.clone(), ASYNC); p0.add_(1)"),
+    "an upload that outgrows its budget": case("d1.neg_(); t = p1.cuda()", "t", dynamic=True, max_prefetch_bytes=300),
+    "a cast and blocking download of a side stream's result": case(
+        ON_THE_SIDE.format("t = d1 + 1", "pass") + "; u = t.to('cpu', torch.float16)", "u"
+    ),
+    "a gradient made on a side stream": case(
+        ON_THE_SIDE.format("t = d1.to('cpu', ASYNC)", "u = d1[:3]"), "t u", trained=("d1",)
+    ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
-    "a filled input, uploaded": case("p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "t", always_overlap=False),
+    "a filled input, uploaded": case("p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False),
 }
 
 
@@ -41,6 +63,15 @@ FOUND = {
 @pytest.mark.parametrize("name", FOUND)
 def test_a_failure_once_found_stays_mended(name, compile_with):
     assert verdict(FOUND[name], compile_with) == ("matches", "")
+
+
+@pytest.mark.parametrize("name", [name for name in FOUND if "side stream" not in name])
+def test_it_stays_mended_with_the_lowering_alone_before_autograd(name):
+    def lowered_early(function, args, pipeline, dynamic):
+        with torch._inductor.config.patch(pre_grad_custom_pass=LowerTransfers()):
+            return emitted(function, args, fxpasses.Pipeline([]), dynamic)
+
+    assert difference_from_eager(FOUND[name], lowered_early, None) is None
 
 
 @pytest.mark.parametrize(

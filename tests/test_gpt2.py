@@ -2,10 +2,10 @@ import re
 
 import pytest
 import torch
-from host_weights import HostWeights
 from wrappers import launches, statements
 
 import fxpasses
+from benchmarks.host_weights import FromTheHost
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.inductor, pytest.mark.download]
@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.inductor, pytest.mark.download]
 def model(gpu):
     with gpu._unobserved():
         pretrained = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
-    return HostWeights(pretrained)
+    pretrained.eval().requires_grad_(False)
+    return FromTheHost(pretrained, lambda model, ids: model(ids, use_cache=False).logits, host_weights=True)
 
 
 def matmuls_beside_each_weight(source):

@@ -67,8 +67,9 @@ def compile_without_code(
             return compile_fx.compile_fx_inner(part, *args, **kwargs)
 
         for node in part.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-            if node.args[0] is node.args[1] and not node.users:
-                part.graph.erase_node(node)  # as Inductor's lowering does
+            if node.args[0] is node.args[1]:  # Inductor's lowering drops it too
+                node.replace_all_uses_with(node.all_input_nodes[0])
+                part.graph.erase_node(node)
 
         def run(values: list[Any]) -> Any:
             return fx.Interpreter(part).boxed_run(values)

@@ -28,7 +28,7 @@ def _define(
     return getattr(torch.ops.fxpasses, name).default
 
 
-def _moved(source: torch.Tensor, device: torch.device, *flags: Any) -> torch.Tensor:
+def _moved(source: torch.Tensor, device: torch.device, *flags: Any, **marks: bool) -> torch.Tensor:
     # The lowering packs the source into whatever strides are chosen here, so the choice needs no guard.
     with without_guards(source):
         return torch.empty_like(source, device=device)
@@ -59,18 +59,20 @@ def _unpacked(
     ]
 
 
-def _nothing(*args: Any) -> None:
+def _nothing(*args: Any, **marks: bool) -> None:
     return None
 
 
 # `pin`: the host side is pinned. `awaited`: the copy has landed by the time the graph returns.
+# `is_private`: the program made the source itself, so no caller could overwrite it.
 transfer = _define(
-    "transfer(Tensor source, Device device, bool non_blocking, bool pin, bool awaited) -> Tensor",
+    "transfer(Tensor source, Device device, bool non_blocking, bool pin, bool awaited, *, bool is_private=False)"
+    " -> Tensor",
     _moved,
     after_autograd=False,
 )
 transfer_ = _define(
-    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking, bool awaited) -> ()",
+    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking, bool awaited, *, bool is_private=False) -> ()",
     _nothing,
     after_autograd=False,
 )
@@ -113,7 +115,7 @@ for _op in (wait_transfer, wait_on_host, finish_uploads, raise_if, *_STREAM_OPS)
     fx.node.has_side_effect(_op)
 
 
-def _remember_origin(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember_origin(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: torch.Tensor) -> None:
     ctx.origin, ctx.non_blocking = inputs[0].device, inputs[2]
 
 

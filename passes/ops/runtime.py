@@ -191,12 +191,12 @@ def finish_uploads(sources: Sequence[torch.Tensor], device: torch.device) -> Non
 
 
 def transfer(
-    source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, awaited: bool
+    source: torch.Tensor, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool
 ) -> torch.Tensor:
     if source.is_cpu and device.type == "cpu":
         return torch.empty_like(source, pin_memory=pin).copy_(source)
     return wait_transfer(start_transfer(source, device, non_blocking, pin, False, 0), source, awaited)
 
 
-def transfer_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool, awaited: bool) -> None:
+def transfer_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool, awaited: bool, **marks: bool) -> None:
     target.copy_(source, non_blocking=non_blocking and not awaited)

@@ -102,7 +102,7 @@ def _wait_on_host(target: Any, device: torch.device) -> Any:
     return waited
 
 
-def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool) -> Any:
+def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool) -> Any:
     """For a graph that no post-grad pass has split."""
     if source.get_device().type == device.type:
         return call_in_order(ops.transfer, _packed(source), device, non_blocking, pin, awaited)
@@ -117,7 +117,7 @@ def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, 
     return _finish(target, _is_inductors_own(device, non_blocking, pin, False), non_blocking and on_host)
 
 
-def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool) -> None:
+def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool, **marks: bool) -> None:
     if target.get_device().type == "cpu" and _host_touches_target(V.graph.current_node):
         non_blocking = False
     source = ir.ExternKernel.realize_input(source)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.backends import debugging
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import Unsupported
 
@@ -24,7 +25,9 @@ def compile_by_emitting(model: Any = None, **settings: Any) -> Any:
     if model is None:
         return functools.partial(compile_by_emitting, **settings)
     backend = settings.get("backend") or "inductor"
-    if settings.get("disable") or torch._dynamo.config.disable or backend in ("eager", "aot_eager"):
+    # `torch.cond` and its kin compile themselves, with a function from that module.
+    is_eager = backend in ("eager", "aot_eager") or getattr(backend, "__module__", "") == debugging.__name__
+    if settings.get("disable") or torch._dynamo.config.disable or is_eager:
         return model
     if backend not in _PIPELINES:
         raise NotModelledError(f"the torch.compile backend {backend!r}")

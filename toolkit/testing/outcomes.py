@@ -77,7 +77,7 @@ def first_difference(actual: Outcome, expected: Outcome, **tolerances: Any) -> t
 
 def _gradients(outputs: list[torch.Tensor], inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
     outputs = [output for output in outputs if output.requires_grad]
-    leaves = {label: leaf for label, leaf in inputs.items() if leaf.requires_grad}
+    leaves = {label: leaf for label, leaf in inputs.items() if leaf.requires_grad and leaf.is_leaf}
     if not outputs or not leaves:
         return {}
     # With ones, a softmax or a norm would have a gradient of zero.

@@ -13,7 +13,7 @@ from .copies import CopyEngine
 from .machine import Machine, NotModelledError
 from .op_watcher import tensors_in
 from .streams import lane_of
-from .torch_hooks import is_faking, overrides_dispatch, parse_to_arguments, unobserved, without_function_modes
+from .torch_hooks import is_faking, overrides_dispatch, parse_to_arguments, pushed, unobserved, without_function_modes
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 aten = torch.ops.aten
@@ -85,6 +85,7 @@ class CallWatcher(TorchFunctionMode):
             aten.copy.default: self._copy,
             torch.ops.prims.device_put.default: self._cuda,
         }
+        self._handlers |= {torch.ops.higher_order.cond: self._cond, torch.ops.higher_order.while_loop: self._loop}
         for reader in (Tensor.tolist, Tensor.__reduce_ex__):
             self._handlers[reader] = functools.partial(self._read, reader)
 
@@ -184,6 +185,8 @@ class CallWatcher(TorchFunctionMode):
         dtype, layout = dtype or tensor.dtype, layout or torch.preserve_format
         origin = self.machine.device_of(tensor)
         place = origin if device is None else self._place(device)
+        if overrides_dispatch(type(tensor)) and device is not None and place != self._place(tensor.device):
+            raise NotModelledError("moving a subclass with __torch_dispatch__")
         if place is None and device is not None and (origin is None or device.type != "cpu"):
             with self._placing_on(None):
                 return tensor.to(device, dtype, non_blocking, copy, memory_format=layout)
@@ -215,6 +218,16 @@ class CallWatcher(TorchFunctionMode):
         if isinstance(other, Tensor) and self.machine.device_of(target) != self.machine.device_of(other):
             return self._copy_(torch.empty_like(target), other, non_blocking)
         return aten.copy.default(target, other, non_blocking)
+
+    def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+        with pushed(self):
+            return (if_true if predicate else if_false)(*operands)
+
+    def _loop(self, goes_on: Any, body: Any, carried: Sequence[Any], fixed: Sequence[Any], **_: Any) -> Any:
+        with pushed(self):
+            while goes_on(*carried, *fixed):
+                carried = body(*carried, *fixed)
+        return carried
 
     def _is_pinned(self, tensor: Tensor) -> bool:
         block = self.machine.block_of(tensor)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .copies import CopyEngine
+from .cuda_results import AS_ON_CUDA
 from .machine import Machine
 from .torch_hooks import (
     OpOverload,
@@ -114,6 +115,8 @@ class OpWatcher(TorchDispatchMode):
             return result
 
         lane = thread.lanes[device]
+        if behaviour.name in AS_ON_CUDA:
+            result = AS_ON_CUDA[behaviour.name](args, result)
         for output in tensors_in([result] if isinstance(result, torch.Tensor) else _as_tuple(result)):
             if machine.block_of(output) is None and not self._stays_on_the_host(behaviour, output, inputs):
                 machine.allocate(output, device)
