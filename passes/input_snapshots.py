@@ -13,6 +13,7 @@ from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.effects import MADE_IN_PLACE
 from fxpasses.analysis.nodes import op_name, tensor_of
 from fxpasses.analysis.transfers import in_place_transfer_at
+from fxpasses.analysis.user_streams import uses_streams
 
 from .editing import insert_call
 from .torch_internals import outputs_that_view_inputs
@@ -21,6 +22,10 @@ aten = torch.ops.aten
 
 
 def restore_snapshots(graph: fx.Graph) -> None:
+    # Once our ops have replaced torch's stream calls, no input keeps the copies that those calls held.
+    has_streams = uses_streams(graph)
+    if not has_streams and not any(map(in_place_transfer_at, graph.nodes)):
+        return
     owners, output = storage_owners(graph), graph.output_node()
     write_backs = [
         node
@@ -33,7 +38,7 @@ def restore_snapshots(graph: fx.Graph) -> None:
     for node, base in overwrites:
         if home := homes.get(owners[base]):
             homes[node] = home
-    filled = {home for node, home in homes.items() if in_place_transfer_at(_maker(node))}
+    filled = {home for node, home in homes.items() if has_streams or in_place_transfer_at(_maker(node))}
     homes = {node: home for node, home in homes.items() if home in filled}
     final = {node.all_input_nodes[0]: owners[node.all_input_nodes[-1]] for node in write_backs}
 

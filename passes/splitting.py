@@ -65,8 +65,7 @@ def split_transfers(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
 
 def _undo_harm_of_dropped_copies(graph: fx.Graph) -> None:
     settle_debts(graph)
-    if any(map(in_place_transfer_at, graph.nodes)):
-        restore_snapshots(graph)
+    restore_snapshots(graph)
 
 
 def _result_of(functionalized: fx.Node) -> fx.Node | None:

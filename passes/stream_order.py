@@ -217,6 +217,7 @@ def hand_results_to_the_caller(graph: fx.Graph, analysis: StreamAnalysis) -> Non
 
 def switch_streams(graph: fx.Graph) -> fx.Node | None:
     """Replaces the annotations by ops, and gives the first node on a side stream."""
+    _keep_casts_apart(graph)
     streams, entered, first = Streams(graph), None, None
     for node in list(graph.nodes):
         device = next((tensor.device for tensor in _touched(node) if has_streams(tensor)), None)
@@ -233,6 +234,16 @@ def switch_streams(graph: fx.Graph) -> fx.Node | None:
         _move_to(node, None)
         node.meta["custom"].pop(_EPOCH, None)
     return first
+
+
+def _keep_casts_apart(graph: fx.Graph) -> None:
+    """After our last hook, torch 2.16 merges equal casts of one tensor, whatever their streams."""
+    owners, by_source = storage_owners(graph), defaultdict(list)
+    for cast in graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
+        by_source[owners[cast.args[0]]].append(cast)
+    for cast in (cast for casts in by_source.values() if len(casts) > 1 for cast in casts):
+        if op_name(cast.all_input_nodes[0]) != "aten::alias":
+            cast.update_arg(0, insert_call(torch.ops.aten.alias.default, cast.args[0], before=cast))
 
 
 def _touched(node: fx.Node) -> list[torch.Tensor]:

@@ -51,6 +51,15 @@ FOUND = {
     "a cast and blocking download of a side stream's result": case(
         ON_THE_SIDE.format("t = d1 + 1", "pass") + "; u = t.to('cpu', torch.float16)", "u"
     ),
+    "equal casts on a side stream and beside it": case(
+        "a = d1.long().sum(); " + ON_THE_SIDE.format("t = d1.long().max()", "pass"), "a t"
+    ),
+    "a host kernel beside a side stream": case(
+        "a = (d1 + 1).cpu(); " + ON_THE_SIDE.format("t = a + d1.long().sum().item()", "u = d1.cpu()"), "t"
+    ),
+    "a copy of a written input, and a side stream": case(
+        "h1[0] = 2; " + ON_THE_SIDE.format("a = d1.cpu()", "t = torch.empty_like(h0)") + "; t.copy_(h1)", "t"
+    ),
     "a gradient made on a side stream": case(
         ON_THE_SIDE.format("t = d1.to('cpu', ASYNC)", "u = d1[:3]"), "t u", trained=("d1",)
     ),

@@ -55,6 +55,10 @@ class Chain:
         link = next(
             op for op in reversed(graph.operations[self._seen :]) if isinstance(op, ir.FallbackKernel)
         )
+        if link.get_device() is None:
+            # The scheduler holds host kernels back to fuse them, until it meets a call that has a device.
+            devices = (operation.get_device() for operation in reversed(graph.operations))
+            link.layout = ir.NoneLayout(device=next(filter(None, devices), None))
         graph.additional_buffer_deps[link.get_operation_name()].update(filter(None, (*earlier, self._last)))
         self._last, self._seen = link.get_name(), len(graph.operations)
 

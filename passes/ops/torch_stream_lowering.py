@@ -55,7 +55,7 @@ def _record_stream(tensor: Any, stream: str) -> None:
 def _keep_alive(tensor: Any) -> None:
     _take_charge()
     if chain_of(V.graph).is_strict:
-        ir.FallbackKernel.create(ops.keep_alive, _whole(tensor))
+        call_in_order(ops.keep_alive, _whole(tensor))
     else:
         # Nothing holds this op after its join, so the buffer stays until the graph ends.
         V.graph.never_reuse_buffers.add(_whole(tensor).get_name())
