@@ -45,7 +45,9 @@ class BlockingOps:
         bits = {node: 1 << index for index, node in enumerate(filter(_may_block_the_host, graph.nodes))}
         self._all = sum(bits.values())
         # A blocking op whose result nobody uses is deleted, and then waits for nothing.
-        live = ancestors(node for node in graph.nodes if node.op == "output" or written_by(node)) if bits else ()
+        live = (
+            ancestors(node for node in graph.nodes if node.op == "output" or written_by(node)) if bits else ()
+        )
         self._feed_one = ancestors(node for node in bits if node in live and blocks_the_host(node))
         self._known_earlier: dict[fx.Node, int] = {}
         mask = 0

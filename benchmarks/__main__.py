@@ -47,6 +47,7 @@ BENCHMARKS = GPU_BENCHMARKS | {
     "virtual-gpu": on_the_host.virtual_gpu_slowdown,
     "packing": on_the_host.packing_time,
     "compile-time": on_the_host.compile_time,
+    "import-time": on_the_host.import_time,
     "drawing": on_the_host.drawing_time,
     "prover": prover.measure,
     "layout-copies": layout_copies.measure,

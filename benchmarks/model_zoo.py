@@ -58,11 +58,15 @@ def bert() -> Model:
 def t5() -> Model:
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     module = _transformer("T5ForConditionalGeneration", **sizes, **_TEXT)
-    return Model(module, lambda model, ids: model(ids, decoder_input_ids=ids, use_cache=False).logits, _tokens)
+    return Model(
+        module, lambda model, ids: model(ids, decoder_input_ids=ids, use_cache=False).logits, _tokens
+    )
 
 
 def llama() -> Model:
-    return Model(_transformer("LlamaForCausalLM", num_key_value_heads=1, **_ENCODER, **_TEXT), _logits, _tokens)
+    return Model(
+        _transformer("LlamaForCausalLM", num_key_value_heads=1, **_ENCODER, **_TEXT), _logits, _tokens
+    )
 
 
 def vit() -> Model:

@@ -22,7 +22,11 @@ def check(name: str, host_weights: bool, is_training: bool, is_dynamic: bool) ->
     """Raises unless it emits, rolls no pass back and matches eager. Gives eager's copies and ours."""
     torch.manual_seed(0)
     module, call, inputs = MODELS[name]()
-    with fxpasses.virtual_gpu() as gpu, fxpasses.config.patch(strict=True), torch.set_grad_enabled(is_training):
+    with (
+        fxpasses.virtual_gpu() as gpu,
+        fxpasses.config.patch(strict=True),
+        torch.set_grad_enabled(is_training),
+    ):
         model = FromTheHost(module, call, host_weights=host_weights).train(is_training)
         weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -58,9 +62,13 @@ def main() -> int:
         cells = []
         for mode, sizes in MODES:
             try:
-                cells.append("{} → {}".format(*check(name, place == "weights", mode == "training", sizes == "dynamic")))
+                cells.append(
+                    "{} → {}".format(*check(name, place == "weights", mode == "training", sizes == "dynamic"))
+                )
             except Exception as error:
-                print(f"{name}, host {place}, {mode}, {sizes}: {type(error).__name__}: {error}", file=sys.stderr)
+                print(
+                    f"{name}, host {place}, {mode}, {sizes}: {type(error).__name__}: {error}", file=sys.stderr
+                )
                 cells.append("**fails**")
                 failures += 1
         print(f"| {name} | {place} |", *(f"{cell} |" for cell in cells), flush=True)

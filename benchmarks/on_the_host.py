@@ -1,9 +1,11 @@
 """What fxpasses itself costs. These need no GPU, and are measured on any machine."""
 
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
@@ -77,7 +79,10 @@ def packing_time() -> dict[str, Any]:
     unpinned = mock.patch.object(
         torch, "empty", lambda *size, pin_memory=False, **place: empty(*size, **place)
     )
-    with nullcontext() if torch.cuda.is_available() else unpinned:
+    uncaptured = mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False)
+    with ExitStack() as stand_ins:
+        for stand_in in () if torch.cuda.is_available() else (unpinned, uncaptured):
+            stand_ins.enter_context(stand_in)
         samples = [[_seconds(step) for step in steps.values()] for _ in range(300)]
     times = dict(zip(steps, map(statistics.median, zip(*samples, strict=True)), strict=True))
     figures = {
@@ -88,6 +93,21 @@ def packing_time() -> dict[str, Any]:
         "description": f"the {len(flat)} tensors of feature-ingest",
         "figures": figures,
     }
+
+
+_TIMED_IMPORT = """
+import gc, time, torch._inductor.compile_fx
+gc.collect()
+start = time.perf_counter()
+import fxpasses
+print(time.perf_counter() - start)
+"""
+
+
+def import_time() -> dict[str, Any]:
+    samples = [float(subprocess.check_output([sys.executable, "-c", _TIMED_IMPORT])) for _ in range(5)]
+    figures = {"import fxpasses": {"ms": statistics.median(samples) * 1e3}}
+    return {"kind": "measured", "description": "in a new process that has Inductor", "figures": figures}
 
 
 def _repeated(block: fx.GraphModule, nodes: int) -> fx.Graph:

@@ -64,7 +64,9 @@ class CoalesceTransfers(Pass):
         worthwhile = []
         for group in groups:
             packing = self.profile.time_to_pack(len(group), sum(transfer.nbytes for transfer in group))
-            if len(group) > 1 and (self.always_coalesce or packing < (len(group) - 1) * self.profile.launch_time):
+            if len(group) > 1 and (
+                self.always_coalesce or packing < (len(group) - 1) * self.profile.launch_time
+            ):
                 worthwhile.append(group)
             elif len(group) > 1:
                 yield self.declined(

@@ -10,7 +10,14 @@ from fxpasses.analysis.effects import Effect, effect_of
 from fxpasses.analysis.nodes import Stage, is_backward, op_name
 from fxpasses.analysis.profile import DeviceProfile
 from fxpasses.analysis.timeline import seconds_per_call
-from fxpasses.analysis.transfers import PACK, START, Transfer, in_place_transfer_at, is_host_wait, transfers_in
+from fxpasses.analysis.transfers import (
+    PACK,
+    START,
+    Transfer,
+    in_place_transfer_at,
+    is_host_wait,
+    transfers_in,
+)
 from fxpasses.analysis.user_streams import uses_streams
 
 from . import host_waits
@@ -111,10 +118,14 @@ class OverlapTransfers(Pass):
             is_in_the_way = (last_upload and node < last_upload) or (first_download and first_download < node)
             if is_in_the_way and effect_of(node) is Effect.UNKNOWN and not in_place_transfer_at(node):
                 is_wrapped = op_name(node).startswith("auto_functionalized")
-                barriers.setdefault(str(node.args[0]).replace(".", "::", 1) if is_wrapped else op_name(node), node)
+                barriers.setdefault(
+                    str(node.args[0]).replace(".", "::", 1) if is_wrapped else op_name(node), node
+                )
         for name, node in barriers.items():
             yield self.declined(
-                node, f"no copy crosses {name}, whose effects are unknown", "upload before it, and download after it"
+                node,
+                f"no copy crosses {name}, whose effects are unknown",
+                "upload before it, and download after it",
             )
 
     def _make_async(self, transfer: Transfer) -> bool:

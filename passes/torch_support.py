@@ -50,7 +50,9 @@ def _has(owner: str, name: str) -> bool:
 def missing_hook() -> str | None:
     """Its first call gives the one warning, if this torch lacks a hook or is untested."""
     hooks = ((owner, name) for owner, names in HOOKS.items() for name in names.split())
-    missing = next((f"{owner}.{name}".replace(":", ".") for owner, name in hooks if not _has(owner, name)), None)
+    missing = next(
+        (f"{owner}.{name}".replace(":", ".") for owner, name in hooks if not _has(owner, name)), None
+    )
     tested = f"fxpasses is tested on torch {OLDEST_TESTED} to {NEWEST_TESTED}"
     if missing:
         message = f"{tested}. {torch.__version__} lacks {missing}, so compiles give stock Inductor's code."

@@ -32,7 +32,13 @@ COPIES += ["X.to('cuda', torch.float64, ASYNC)", "X.to('cpu', torch.float16)"]
 COPIES += ["torch.empty(X.shape, pin_memory=True).copy_(X, ASYNC)", "torch.empty_like(Y).copy_(X, ASYNC)"]
 COPIES += ["sum(X[i].to('cuda', ASYNC) for i in range(3))", "torch.stack([X[i].cpu() for i in range(3)])"]
 WRITES = ["X.copy_(Y)", "X.copy_(Y, ASYNC)", "X.copy_(Y, ASYNC)", "X[1:3].copy_(Y[:2], ASYNC)", "X.add_(1)"]
-WRITES += ["X.neg_()", "X[0] = 2", "X[:, 0] = Y[:, 1]", "X.add_(Y)", "torch.cuda.current_stream().synchronize()"]
+WRITES += [
+    "X.neg_()",
+    "X[0] = 2",
+    "X[:, 0] = Y[:, 1]",
+    "X.add_(Y)",
+    "torch.cuda.current_stream().synchronize()",
+]
 ON_THE_SIDE = """\
 side.wait_stream(torch.cuda.current_stream())
 with torch.cuda.stream(side):
@@ -44,7 +50,9 @@ torch.cuda.current_stream().wait_stream(side)"""
 def arguments(size, trained=()):
     generator = torch.Generator().manual_seed(size)
     values = (torch.randint(5, (size, size), generator=generator).float() for _ in INPUTS)
-    placed = ({"h": v.clone, "p": v.pin_memory, "d": v.cuda}[n[0]]() for n, v in zip(INPUTS, values, strict=True))
+    placed = (
+        {"h": v.clone, "p": v.pin_memory, "d": v.cuda}[n[0]]() for n, v in zip(INPUTS, values, strict=True)
+    )
     made = [value.requires_grad_(name in trained) for name, value in zip(INPUTS, placed, strict=True)]
     torch.cuda.synchronize()
     return made
@@ -82,7 +90,9 @@ def random_case(seed):
     def drawn(new):
         kind = rng.choices([VIEWS, WORK, COPIES, WRITES], [2, 4, 5, 3])[0]
         x, y = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(2))
-        text = re.sub(r"\bX\b", x, re.sub(r"\bY\b", y, rng.choice(kind))).replace("ASYNC", "non_blocking=True")
+        text = re.sub(r"\bX\b", x, re.sub(r"\bY\b", y, rng.choice(kind))).replace(
+            "ASYNC", "non_blocking=True"
+        )
         return text if kind is WRITES else f"{new} = {text}"
 
     with fxpasses.virtual_gpu() as gpu:
@@ -92,7 +102,10 @@ def random_case(seed):
             text = drawn(f"t{number}")
             if has_streams and rng.random() < 0.3:
                 text = ON_THE_SIDE.format(text, drawn(f"u{number}"))
-            with contextlib.suppress(RuntimeError, IndexError, TypeError), gpu._machine.hazards_apart() as found:
+            with (
+                contextlib.suppress(RuntimeError, IndexError, TypeError),
+                gpu._machine.hazards_apart() as found,
+            ):
                 for scope in scopes:
                     exec(text, scope)
                 statements.append(text)
@@ -108,7 +121,9 @@ def random_case(seed):
 
 def op_by_op(function, args, pipeline, dynamic):
     with compiling_for_a_gpu():
-        traced = Traced(function, lambda graph, inputs: Recording(pipeline).compile(graph, inputs, {}), dynamic)
+        traced = Traced(
+            function, lambda graph, inputs: Recording(pipeline).compile(graph, inputs, {}), dynamic
+        )
         traced.compile(args, {})
     return traced
 
@@ -144,7 +159,7 @@ def difference_from_eager(case, compile_with, pipeline, may_race=False):
 
 
 def verdict(case, compile_with):
-    """ "matches", "invalid", "as stock" where stock torch departs from eager likewise, or the failed check."""
+    """The failed check, "matches", "invalid", or "as stock" if stock torch departs from eager likewise."""
     ours = difference_from_eager(case, compile_with, case.pipeline())
     if ours is None or ours[0] == "invalid":
         return ours or ("matches", "")
@@ -162,7 +177,12 @@ def shrunk(case, compile_with):
             items = getattr(case, field)
             smaller = replace(case, **{field: items[:index] + items[index + 1 :]})
             case = smaller if verdict(smaller, compile_with)[0] == check else case
-    for change in ({"trained": ()}, {"dynamic": False}, {"always_coalesce": False}, {"max_prefetch_bytes": 2**30}):
+    for change in (
+        {"trained": ()},
+        {"dynamic": False},
+        {"always_coalesce": False},
+        {"max_prefetch_bytes": 2**30},
+    ):
         smaller = replace(case, **change)
         case = smaller if smaller != case and verdict(smaller, compile_with)[0] == check else case
     return case

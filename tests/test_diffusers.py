@@ -27,7 +27,9 @@ def assert_offloaded_model_matches(**how):
 @pytest.mark.parametrize("record_stream", [False, True])
 @pytest.mark.parametrize("offload_type", ["leaf_level", "block_level"])
 def test_group_offloading_has_no_hazard(gpu, offload_type, record_stream):
-    assert_offloaded_model_matches(offload_type=offload_type, num_blocks_per_group=1, record_stream=record_stream)
+    assert_offloaded_model_matches(
+        offload_type=offload_type, num_blocks_per_group=1, record_stream=record_stream
+    )
     assert gpu.hazards == []
     assert any(copy.stream != torch.cuda.default_stream() and not copy.blocking for copy in gpu.copies)
 

@@ -32,7 +32,9 @@ FOUND = {
     "a fresh pageable target, filled twice": case(
         "t = torch.empty_like(h0).copy_(d1, ASYNC); t.copy_(d0, ASYNC); p1.copy_(t)"
     ),
-    "a blocking download, uploaded and overwritten": case("t = d1.cpu(); u = t.to('cuda', ASYNC); t[0] = 2", "t u"),
+    "a blocking download, uploaded and overwritten": case(
+        "t = d1.cpu(); u = t.to('cuda', ASYNC); t[0] = 2", "t u"
+    ),
     "an upload written back to its source": case("t = p0.to('cuda', ASYNC); p0[1:3].copy_(t[:2], ASYNC)"),
     "a merged download that needs a merged upload": case(
         "d0[:, 0] = p1[:, 1]; a = p1.to('cuda', torch.float64, ASYNC).cpu(); b = d1.type_as(a); "
@@ -47,7 +49,9 @@ FOUND = {
     "an upload before an assignment": case("t = p0.to('cuda', ASYNC); d1[:, 0] = h0[:, 1]", "t"),
     "an upload of a clone": case("t = p0.clone().to('cuda', ASYNC)", "t"),
     "an in-place upload of a clone": case("d1.copy_(p0.clone(), ASYNC); p0.add_(1)"),
-    "an upload that outgrows its budget": case("d1.neg_(); t = p1.cuda()", "t", dynamic=True, max_prefetch_bytes=300),
+    "an upload that outgrows its budget": case(
+        "d1.neg_(); t = p1.cuda()", "t", dynamic=True, max_prefetch_bytes=300
+    ),
     "a cast and blocking download of a side stream's result": case(
         ON_THE_SIDE.format("t = d1 + 1", "pass") + "; u = t.to('cpu', torch.float16)", "u"
     ),
@@ -64,7 +68,9 @@ FOUND = {
         ON_THE_SIDE.format("t = d1.to('cpu', ASYNC)", "u = d1[:3]"), "t u", trained=("d1",)
     ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
-    "a filled input, uploaded": case("p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False),
+    "a filled input, uploaded": case(
+        "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False
+    ),
 }
 
 

@@ -66,13 +66,14 @@ def _nothing(*args: Any, **marks: bool) -> None:
 # `pin`: the host side is pinned. `awaited`: the copy has landed by the time the graph returns.
 # `is_private`: the program made the source itself, so no caller could overwrite it.
 transfer = _define(
-    "transfer(Tensor source, Device device, bool non_blocking, bool pin, bool awaited, *, bool is_private=False)"
-    " -> Tensor",
+    "transfer(Tensor source, Device device, bool non_blocking, bool pin, bool awaited,"
+    " *, bool is_private=False) -> Tensor",
     _moved,
     after_autograd=False,
 )
 transfer_ = _define(
-    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking, bool awaited, *, bool is_private=False) -> ()",
+    "transfer_(Tensor(a!) target, Tensor source, bool non_blocking, bool awaited,"
+    " *, bool is_private=False) -> ()",
     _nothing,
     after_autograd=False,
 )
@@ -115,7 +116,9 @@ for _op in (wait_transfer, wait_on_host, finish_uploads, raise_if, *_STREAM_OPS)
     fx.node.has_side_effect(_op)
 
 
-def _remember_origin(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: torch.Tensor) -> None:
+def _remember_origin(
+    ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: torch.Tensor
+) -> None:
     ctx.origin, ctx.non_blocking = inputs[0].device, inputs[2]
 
 

@@ -34,6 +34,9 @@ def pack(
 ) -> torch.Tensor:
     """`sources` are flat. From the host, the result is pinned."""
     on_host, sizes = sources[0].is_cpu, list(map(torch.Tensor.numel, sources))
+    if on_host and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph replays no host work, so each source is uploaded, and packed on the GPU.
+        return pack([source.to(gpu, non_blocking=True) for source in sources], counts, gpu, are_ready)
     if on_host and not are_ready and any(map(torch.Tensor.is_pinned, sources)):
         # A download into one of them may still be queued, which a copy on the stream would have followed.
         torch.accelerator.current_stream(gpu).synchronize()

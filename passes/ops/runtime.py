@@ -107,7 +107,9 @@ def start_transfer(
 ) -> torch.Tensor:
     is_upload = device.type != "cpu"
     _prefetched.is_new_call |= paces
-    if lead and source.nbytes <= budget and (lead == "always" or not source.is_pinned()):
+    may_lead = lead and source.nbytes <= budget and (lead == "always" or not source.is_pinned())
+    # A CUDA graph holds only the work of streams that fork from the capturing one.
+    if may_lead and not torch.cuda.is_current_stream_capturing():
         return _start_ahead(source.pin_memory() if pin else source, device, chunk)
     if is_upload:
         source = source.pin_memory() if pin else source
@@ -198,5 +200,7 @@ def transfer(
     return wait_transfer(start_transfer(source, device, non_blocking, pin, False, 0), source, awaited)
 
 
-def transfer_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool, awaited: bool, **marks: bool) -> None:
+def transfer_(
+    target: torch.Tensor, source: torch.Tensor, non_blocking: bool, awaited: bool, **marks: bool
+) -> None:
     target.copy_(source, non_blocking=non_blocking and not awaited)

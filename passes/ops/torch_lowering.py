@@ -102,7 +102,9 @@ def _wait_on_host(target: Any, device: torch.device) -> Any:
     return waited
 
 
-def _transfer(source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool) -> Any:
+def _transfer(
+    source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool
+) -> Any:
     """For a graph that no post-grad pass has split."""
     if source.get_device().type == device.type:
         return call_in_order(ops.transfer, _packed(source), device, non_blocking, pin, awaited)
@@ -187,7 +189,7 @@ for _op, _lowering in _LOWERINGS.items():
 
 def _fake_pin_memory(mode: Any, op: Any, source: FakeTensor, device: Any = None) -> torch.Tensor:
     with mode:
-        return torch.empty_like(source)
+        return source.new_empty_strided(source.shape, source.stride())
 
 
 # torch has a placeholder here that fails the whole trace of `h.pin_memory()`.

@@ -100,6 +100,23 @@ def test_calls_queued_far_ahead_are_right(name):
     torch.testing.assert_close(results, [function(*batch) for batch in batches], rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("count", [1, 16], ids=["one", "coalesced"])
+def test_a_graph_that_the_caller_captures_reads_its_sources_at_each_replay(count):
+    def stacked(rows, weight):
+        return torch.stack([row.to("cuda", non_blocking=True) for row in rows]) @ weight
+
+    rows, weight = [torch.zeros(8).pin_memory() for _ in range(count)], torch.randn(8, 8, device="cuda")
+    options = OVERLAPPED | {"fxpasses.inputs_are_ready": True}
+    compiled = torch.compile(stacked, backend="fxpasses", options=options)
+    compiled(rows, weight)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = compiled(rows, weight)
+    for row in rows:
+        row.normal_()
+    graph.replay()
+    torch.testing.assert_close(result, stacked(rows, weight))
+
+
 def test_explain_measures_copies_and_kernels():
     def product(x, weight):
         return x @ x @ weight.to("cuda", non_blocking=True)

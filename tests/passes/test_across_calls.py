@@ -81,6 +81,30 @@ def test_a_broken_promise_is_a_race(gpu, options, kinds):
     assert [hazard.kind for hazard in gpu.hazards] == kinds
 
 
+@pytest.mark.parametrize("options", [{}, PROMISED], ids=["in-order", "promised"])
+@pytest.mark.parametrize("count", [1, 16], ids=["one", "coalesced"])
+def test_under_the_callers_capture_the_streams_do_all_the_work(gpu, monkeypatch, count, options):
+    """Only a real GPU can capture, so this holds the program to the rules of a capture."""
+
+    def stacked(rows, weight):
+        return torch.stack([row.to("cuda", non_blocking=True) for row in rows]) @ weight
+
+    rows, weight = [torch.randn(8).pin_memory() for _ in range(count)], torch.randn(8, 8, device="cuda")
+    program = fxpasses.emit(stacked, rows, weight, options=options)
+    assert ("pack" in steps(program.wrapper)) == (count > 1)
+    expected = program(rows, weight).cpu()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    waits = len(gpu.host_waits)
+    # No hazard shows that each copy forks from the caller's stream.
+    rows[0].copy_(rows[0].to("cuda", non_blocking=True), non_blocking=True)
+    result = program(rows, weight)
+    assert len(gpu.host_waits) == waits and gpu.hazards == []
+    # A hazard shows that a stream reads the source, as a replay would, and not the host.
+    rows[-1].zero_()
+    assert [hazard.kind for hazard in gpu.hazards if hazard.first.filename != __file__] == ["host-race"]
+    torch.testing.assert_close(result.cpu(), expected)
+
+
 def test_a_large_pageable_source_goes_in_chunks_if_the_profile_says_so(gpu, tmp_path):
     function, path = programs.pageable_layers, tmp_path / "profile.json"
     DeviceProfile(staging_chunk_bytes=100).save(path)

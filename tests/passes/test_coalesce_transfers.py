@@ -120,6 +120,11 @@ def test_a_few_or_large_copies_are_left_alone():
     assert "fxpasses::pack" not in op_names(module)
 
 
+def test_always_coalesce_merges_even_two():
+    _, (remark,) = coalesced(total, features(2), always_coalesce=True)
+    assert remark.applied and remark.message.startswith("merged 2 uploads")
+
+
 def test_a_group_stays_within_its_limit_and_a_second_run_changes_nothing():
     module, remarks = coalesced(total, [torch.empty(25) for _ in range(48)], max_coalesced_bytes=1600)
     assert [remark.message for remark in remarks] == ["merged 16 uploads of 1,600 bytes into one"] * 3

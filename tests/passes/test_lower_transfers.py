@@ -69,6 +69,16 @@ def test_pin_memory_gives_pinned_memory(gpu):
     assert emitted(function)(*arguments(function)).is_pinned()
 
 
+@pytest.mark.parametrize("pipeline", [None, fxpasses.Pipeline([])], ids=["lowered", "left-to-inductor"])
+def test_pinning_a_source_with_gaps_is_traced_with_eagers_strides(gpu, pipeline):
+    def pinned_columns(h):
+        pinned = h[:, ::2].pin_memory()
+        return pinned.to("cuda", non_blocking=True) + pinned.stride(1)
+
+    program = fxpasses.emit(pinned_columns, torch.ones(8, 8), pipeline=pipeline)
+    programs.assert_matches_eager(program, pinned_columns)
+
+
 def test_t2_an_in_place_upload_is_one_async_copy_and_no_kernel(gpu):
     function = programs.upload_in_place
     program = emitted(function)

@@ -13,7 +13,14 @@ from .copies import CopyEngine
 from .machine import Machine, NotModelledError
 from .op_watcher import tensors_in
 from .streams import lane_of
-from .torch_hooks import is_faking, overrides_dispatch, parse_to_arguments, pushed, unobserved, without_function_modes
+from .torch_hooks import (
+    is_faking,
+    overrides_dispatch,
+    parse_to_arguments,
+    pushed,
+    unobserved,
+    without_function_modes,
+)
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 aten = torch.ops.aten
@@ -85,7 +92,10 @@ class CallWatcher(TorchFunctionMode):
             aten.copy.default: self._copy,
             torch.ops.prims.device_put.default: self._cuda,
         }
-        self._handlers |= {torch.ops.higher_order.cond: self._cond, torch.ops.higher_order.while_loop: self._loop}
+        self._handlers |= {
+            torch.ops.higher_order.cond: self._cond,
+            torch.ops.higher_order.while_loop: self._loop,
+        }
         for reader in (Tensor.tolist, Tensor.__reduce_ex__):
             self._handlers[reader] = functools.partial(self._read, reader)
 
@@ -238,7 +248,7 @@ class CallWatcher(TorchFunctionMode):
             raise RuntimeError(f"cannot pin '{self._type(tensor)}' only dense CPU tensors can be pinned")
         if self._is_pinned(tensor):
             return tensor
-        pinned = tensor.clone()
+        pinned = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
         self.machine.allocate(pinned, None)
         return pinned
 

@@ -145,6 +145,19 @@ def test_recording_a_view_covers_its_block(gpu):
     assert not gpu.hazards
 
 
+@pytest.mark.parametrize(("is_joined", "expected"), [(True, set()), (False, {"use-after-free"})])
+def test_a_record_covers_what_the_recorded_stream_has_waited_for(gpu, is_joined, expected):
+    x, reader, recorded = torch.ones(4, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
+    reader.wait_stream(torch.cuda.current_stream())
+    with reader:
+        x.sum()
+    if is_joined:
+        recorded.wait_stream(reader)
+    x.record_stream(recorded)
+    del x
+    assert kinds(gpu) == expected
+
+
 def test_each_thread_has_its_own_current_stream(gpu):
     with torch.cuda.Stream():
         x = torch.ones(4, device="cuda")

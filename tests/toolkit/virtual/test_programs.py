@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fxpasses
 from fxpasses.virtual import NotModelledError
@@ -122,6 +123,7 @@ def test_errors_of_a_real_gpu(gpu):
         lambda: torch.eye(2).cuda().to_sparse(),
         lambda: torch.cuda.Event(enable_timing=True).elapsed_time(torch.cuda.Event()),
         lambda: torch.cuda.max_memory_allocated(),
+        lambda: TwoTensor(torch.ones(2), torch.ones(2)).cuda(),
     ],
 )
 def test_what_is_not_modelled_is_an_error(gpu, program):
@@ -147,6 +149,42 @@ def test_gradients_come_back_to_the_host(gpu):
     (weight.cuda()[1:] * 3).sum().backward()
     assert weight.grad.is_cpu
     assert weight.grad.tolist() == [0, 3, 3, 3]
+
+
+def test_the_gradient_of_an_async_copy_comes_back_too(gpu):
+    weight = torch.ones(4).pin_memory().requires_grad_()
+    (torch.empty(4, device="cuda").copy_(weight, non_blocking=True) * 3).sum().backward()
+    assert weight.grad.is_cpu and weight.grad.tolist() == [3] * 4
+    assert [c.blocking for c in gpu.copies] == [False, True]
+
+
+def test_a_custom_function_gets_its_zero_gradients_on_the_device(gpu):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (x * 2, x * 3))
+        backward = staticmethod(lambda ctx, used, unused: used * 2 + unused * 3)
+
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    Twice.apply(x)[0].sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("mode", [0, 1, 2], ids=["sum", "mean", "max"])
+def test_embedding_bag_gives_cudas_shapes(gpu, mode):
+    def shapes():
+        table, indices = torch.ones(5, 3, device="cuda"), torch.zeros(6, dtype=torch.long, device="cuda")
+        offsets = torch.arange(0, 7, 2, device="cuda")
+        results = torch.ops.aten._embedding_bag(table, indices, offsets, False, mode, False, None, True)
+        return [result.shape for result in results]
+
+    virtual = shapes()
+    with gpu._unobserved(), torch._subclasses.FakeTensorMode():
+        assert virtual == shapes()
+
+
+def test_pinning_keeps_the_strides(gpu):
+    assert torch.ones(4, 6)[:, ::2].pin_memory().stride() == (6, 2)
+    with pytest.raises(RuntimeError, match="more than one element"):
+        torch.ones(1).expand(3).pin_memory()
 
 
 def test_the_device_neutral_stream_api(gpu):
