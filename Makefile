@@ -3,13 +3,14 @@ VENV ?= .venv
 # To test against one release: make test VENV=.venv-2.11 TORCH=torch==2.11.0
 TORCH ?= torch
 TESTS ?=
+MODELS ?=
 RESULTS ?= gpu-check.json
 
 BIN := $(VENV)/bin
 # torch imports several times slower without its bytecode cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark gpu-check install
+.PHONY: demo test lint benchmark models gpu-check install
 
 demo: install
 	$(BIN)/fxpasses demo
@@ -27,6 +28,15 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks
+
+# FBGEMM is built for one torch, and TorchRec would pull in its CUDA build, so they get a venv of their own.
+MODELS_VENV ?= .venv-models
+models:
+	$(MAKE) install VENV=$(MODELS_VENV) TORCH=torch==2.14.1
+	$(MODELS_VENV)/bin/python -m pip install -q --no-compile -r benchmarks/requirements.txt
+	$(MODELS_VENV)/bin/python -m pip install -q --no-compile --no-deps torchrec==1.9.2
+	$(MODELS_VENV)/bin/python -m pytest -n 2 tests/test_torchrec.py tests/toolkit/test_counters.py
+	$(MODELS_VENV)/bin/python -m benchmarks.models $(MODELS)
 
 # Uses the machine's own torch and pytest, and no network.
 gpu-check:

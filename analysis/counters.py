@@ -87,9 +87,9 @@ class Counters:
         for node in self._ends:
             assigned = getattr(self._by_input.get(node.name), "assigned", None)
             if assigned in results and self._owners[results[assigned]] is not node:
-                self._ends[node] = self._counts_of(results[assigned])
-                if self._ends[node] and self._ends[node][0].counter is not node:
-                    self._stamps[node].append(self._counts_of(results[assigned]))
+                counts = self._ends[node] = self._counts_of(results[assigned])
+                if counts and counts[0].counter is not node:
+                    self._stamps[node].append(counts)
 
     def name_of(self, state: fx.Node | Attribute) -> str:
         if isinstance(state, Attribute):
@@ -188,13 +188,12 @@ class Counters:
         accumulates = any(arg is True for arg in node.args) or {"accumulate", "reduce"} & node.kwargs.keys()
         target, value = written[0] if written else operands[0], operands[-1]
         if name == "where":
-            target, value = sorted([o for o in operands if not _is_mask(o)][-2:] * 2, key=self._is_counted)[
-                ::3
-            ]
+            choices = sorted([o for o in operands if not _is_mask(o)][-2:], key=self._is_counted)
+            target, value = choices[0], choices[-1]
         table = self._table_of(target)
         if not written and table:
             self._rows[node] = table
-        is_reset = _is_number(value) and value <= 0 and not self._counts_of(value)
+        is_reset = isinstance(value, (int, float)) and value <= 0 and not self._counts_of(value)
         is_own = table is not None and (self._table_of(value) is table or self._is_count_of(value, table))
         if table and not (is_reset or is_own):
             self._stamps[table].append([] if accumulates and name != "copy" else self._counts_of(value))

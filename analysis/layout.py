@@ -94,7 +94,9 @@ class Layout:
             return f"a .contiguous() after {self.doubt}"
         unproved = (clause for clause in self._clauses(fact) if not self._verdict([clause]))
         # The parts of a clause come in the order of their likelihood.
-        wanted = [next((part for part in c if self._verdict([[part]]) is None), None) for c in unproved]
+        wanted: list[Any] = [
+            next((part for part in c if self._verdict([[part]]) is None), None) for c in unproved
+        ]
         if None in wanted:
             return "a .contiguous(), since its dimensions interleave"
         return " and ".join(dict.fromkeys(f"{part.lhs} {part.rel_op} {part.rhs}" for part in wanted))

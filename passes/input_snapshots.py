@@ -5,13 +5,14 @@ into `d`. It does not see that `kept` is then `d` itself.
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.effects import MADE_IN_PLACE
-from fxpasses.analysis.nodes import op_name, tensor_of
+from fxpasses.analysis.nodes import argument, op_name, tensor_of
 from fxpasses.analysis.transfers import in_place_transfer_at
 from fxpasses.analysis.user_streams import uses_streams
 
@@ -49,7 +50,8 @@ def restore_snapshots(graph: fx.Graph) -> None:
         target, source = node.all_input_nodes[0], node.all_input_nodes[-1]
         if homes.get(owners[source], target) is not target:
             node.update_arg(1, _snapshot(source))
-    results, views = list(output.args[0]), outputs_that_view_inputs(graph)  # type: ignore[arg-type]
+    results: list[Any] = list(argument(output, 0, "result"))
+    views = outputs_that_view_inputs(graph)
     snapshots: dict[fx.Node, fx.Node] = {}
     for index, result in enumerate(results):
         is_resident = isinstance(result, fx.Node) and owners[result] in homes
@@ -68,10 +70,11 @@ def _overwritten_for(node: fx.Node) -> fx.Node | None:
     maker = _maker(node)
     if tensor_of(node) is None or not op_name(maker).endswith(MADE_IN_PLACE):
         return None
-    if bases := maker.kwargs.get("_all_bases"):
+    bases: Any = maker.kwargs.get("_all_bases")
+    if bases:
         # Those come last among the results.
-        position = node.args[1] - len(maker.meta["val"])  # type: ignore[operator]
-        return bases[position] if -position <= len(bases) else None  # type: ignore[arg-type,index,return-value]
+        position = argument(node, 1, "index") - len(maker.meta["val"])
+        return bases[position] if -position <= len(bases) else None
     return maker.all_input_nodes[0]
 
 

@@ -1,4 +1,4 @@
-"""TorchRec's own code, unmodified. `make test-models` installs it."""
+"""TorchRec's own code, unmodified. `make models` installs it."""
 
 import pytest
 import torch

@@ -51,7 +51,8 @@ def test_a_missing_hook_gets_one_warning_and_stock_inductor():
 
 
 @pytest.mark.parametrize(
-    ("version", "count"), [("2.10.0", 1), ("2.11.0+cpu", 0), ("2.16.1", 0), ("2.16.0a0+git1", 0), ("3.0.0", 1)]
+    ("version", "count"),
+    [("2.10.0", 1), ("2.11.0+cpu", 0), ("2.16.1", 0), ("2.16.0a0+git1", 0), ("3.0.0", 1)],
 )
 def test_patch_releases_and_local_builds_count_as_their_release(monkeypatch, version, count):
     monkeypatch.setattr(torch, "__version__", version)

@@ -74,7 +74,8 @@ def counters_of(module: nn.Module) -> dict[str, Counter]:
 
 def hold(module: nn.Module, counter: Counter, device: torch.device) -> None:
     """`device` is for a counter that was an int."""
-    value, plain_class = getattr(module, counter.name), getattr(module, "_plain_class", type(module))
+    value = getattr(module, counter.name)
+    plain_class: type = getattr(module, "_plain_class", type(module))
     if not isinstance(value, torch.Tensor):
         with torch.inference_mode(False):
             value = torch.tensor(value, device="cpu" if counter.stays_on_host else device)
@@ -85,13 +86,13 @@ def hold(module: nn.Module, counter: Counter, device: torch.device) -> None:
 
 
 @functools.cache
-def _holder_class(plain: type[nn.Module], counters: tuple[Counter, ...]) -> type[nn.Module]:
+def _holder_class(plain: type, counters: tuple[Counter, ...]) -> type[nn.Module]:
     members = {each.name: property(_reader(each)) for each in counters}
     fields = {"_counters": {each.name: each for each in counters}, "_plain_class": plain}
     return type(plain.__name__, (HoldsCounters, plain), members | fields | {"__module__": plain.__module__})
 
 
-def _new_holder(plain: type[nn.Module], counters: tuple[Counter, ...]) -> nn.Module:
+def _new_holder(plain: type, counters: tuple[Counter, ...]) -> nn.Module:
     return object.__new__(_holder_class(plain, counters))
 
 

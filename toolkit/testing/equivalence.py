@@ -125,7 +125,7 @@ def _failure(
         cause: BaseException | None = error
         while cause and not isinstance(cause, PassFailure):
             cause = getattr(cause, "inner_exception", None)
-        if cause is None:
+        if not isinstance(cause, PassFailure):
             raise
         return cause.with_traceback(None)
     return None

@@ -1,7 +1,7 @@
 """All that a caller can see of one call, and the first difference between two calls."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,7 +90,8 @@ def _gradients(outputs: list[torch.Tensor], inputs: dict[str, torch.Tensor]) -> 
 @contextmanager
 def _noting_hazards(outcome: Outcome, label: str) -> Iterator[None]:
     gpu = open_gpu()
-    with gpu._machine.hazards_apart() if gpu else nullcontext([]) as found:
+    noting: AbstractContextManager[list[Any]] = gpu._machine.hazards_apart() if gpu else nullcontext([])
+    with noting as found:
         yield
     outcome.hazards[label] = {hazard.kind for hazard in found}
 

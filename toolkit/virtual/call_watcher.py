@@ -86,7 +86,7 @@ class CallWatcher(TorchFunctionMode):
         self._handlers |= {
             aten.to.device: self._to,
             aten.to.other: self._to,
-            aten.to.dtype_layout: lambda tensor, **options: self._to(tensor, **options | {"layout": None}),
+            aten.to.dtype_layout: lambda tensor, layout=None, **options: self._to(tensor, **options),
             aten.pin_memory.default: self._pin_memory,
             aten._pin_memory.default: self._pin_memory,
             aten.copy.default: self._copy,
