@@ -24,6 +24,7 @@ from .remarks import Remark
 from .splitting import split_transfers
 from .torch_internals import key_caches_on
 
+_CAST = torch.ops.aten._to_copy.default
 _FRESH = {"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"}
 
 
@@ -64,6 +65,8 @@ class LowerTransfers(Pass):
             mark_debts(graph, lowered, stage)
             if uses_streams(graph):
                 _hold_cast_sources(lowered)
+            if stage != "pre_grad":
+                _decompose_casts(lowered)
         if stage == "post_grad":
             for node, message in split_transfers(graph):
                 yield self.applied(node, message)
@@ -102,10 +105,10 @@ def _transfer(spelling: Spelling, *, awaited: bool = False, pin: bool = False, *
     if result.dtype != spelling.source_value.dtype:
         conversion["dtype"] = result.dtype
     if conversion and not result.is_cuda:
-        value = insert_call(torch.ops.aten._to_copy.default, value, before=node, **conversion)
+        value = insert_call(_CAST, value, before=node, **conversion)
     value = insert_call(ops.transfer, value, result.device, spelling.non_blocking, pin, awaited, before=node)
     if conversion and result.is_cuda:
-        value = insert_call(torch.ops.aten._to_copy.default, value, before=node, **conversion)
+        value = insert_call(_CAST, value, before=node, **conversion)
     return value
 
 
@@ -184,10 +187,21 @@ def _fold_pins(graph: fx.Graph) -> None:
 
 def _hold_cast_sources(lowered: list[fx.Node]) -> None:
     """Eager's blocking download holds its source to the end; the cast that we put before it would not."""
-    casts = {node for node in lowered if node.target is torch.ops.aten._to_copy.default}
+    casts = {node for node in lowered if node.target is _CAST}
     for copy in filter(None, map(transfer_at, lowered)):
         if copy.direction == "download" and not copy.non_blocking and copy.source in casts:
             insert_call(ops.keep_alive, copy.source.args[0], before=copy.node.next, like=copy.node)
+
+
+def _decompose_casts(lowered: list[fx.Node]) -> None:
+    """Inductor lowers only the parts of a cast, and nothing decomposes one after autograd."""
+    for cast in (node for node in lowered if node.target is _CAST):
+        value, dtype, memory_format = cast.args[0], cast.kwargs.get("dtype"), cast.kwargs.get("memory_format")
+        if dtype is not None:
+            value = insert_call(torch.ops.prims.convert_element_type.default, value, dtype, before=cast)
+        if memory_format is not None:
+            value = insert_call(torch.ops.aten.clone.default, value, before=cast, memory_format=memory_format)
+        replace(cast, value)
 
 
 _LOWERINGS = {

@@ -10,6 +10,8 @@ import re
 from dataclasses import dataclass, replace
 
 import torch
+from torch._inductor.decomposition import decompositions
+from torch._inductor.lowering import lowerings
 
 import fxpasses
 from fxpasses.emit.torch_target import compiling_for_a_gpu
@@ -119,7 +121,13 @@ def random_case(seed):
     return Case(statements, results, trained, *flags, rng.choice([2**30, 2**30, 300, 0]))
 
 
+def assert_lowerable(graph):
+    """Running op by op would not show an op that Inductor takes only before it has decomposed."""
+    assert not {node.target for node in graph.nodes} & (decompositions.keys() - lowerings.keys())
+
+
 def op_by_op(function, args, pipeline, dynamic):
+    pipeline = fxpasses.Pipeline([pipeline, assert_lowerable])
     with compiling_for_a_gpu():
         traced = Traced(
             function, lambda graph, inputs: Recording(pipeline).compile(graph, inputs, {}), dynamic

@@ -67,6 +67,8 @@ FOUND = {
     "a gradient made on a side stream": case(
         ON_THE_SIDE.format("t = d1.to('cpu', ASYNC)", "u = d1[:3]"), "t u", trained=("d1",)
     ),
+    "an assignment that casts a download": case("t = d0.double(); p1[:, 0] = t[:, 1]"),
+    "an assignment that casts an upload": case("t = h0.long(); d1[:, 0] = t[:, 1]"),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False
