@@ -23,11 +23,14 @@ class Checkpoint:
         self._graph = graph
         self._hazards = Counter(hazard.kind for hazard in _hazards(graph))
         self._nodes = [(n, n.name, n.op, n.target, n.args, n.kwargs, dict(n.meta)) for n in graph.nodes]
+        self._inputs = _input_names(graph)
         self._shape_env = next(filter(None, (shape_env_of(value_of(node)) for node in graph.nodes)), None)
         self._guard_count = len(self._shape_env.guards) if self._shape_env else 0
 
     def verify(self) -> None:
         self._graph.lint()
+        if sorted(inputs := _input_names(self._graph)) == sorted(self._inputs) and inputs != self._inputs:
+            raise VerificationError("the pass changed the order of the graph's inputs")
         if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
             raise VerificationError(f"the pass added the guard {added[0].expr}", "guards")
         hazards = _hazards(self._graph)
@@ -50,6 +53,10 @@ class Checkpoint:
             with graph.inserting_before(graph._root):
                 node = copies[old] = graph.create_node(op, target, args, kwargs, type_expr=old.type)
             node.name, node.meta = name, meta
+
+
+def _input_names(graph: fx.Graph) -> list[str]:
+    return [node.name for node in graph.nodes if node.op == "placeholder"]
 
 
 def _hazards(graph: fx.Graph) -> list[Hazard]:

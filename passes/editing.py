@@ -95,7 +95,8 @@ def take_over(old: fx.Node, new: fx.Node) -> None:
 
 
 def reorder(graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
+    """The inputs stay first and in their order, which is the order of the caller's arguments."""
     output = graph.output_node()
     for node in nodes:
-        if node is not output:
+        if node.op not in ("placeholder", "output"):
             output.prepend(node)

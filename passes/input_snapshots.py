@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.analysis.aliases import storage_owners
+from fxpasses.analysis.aliases import is_view, storage_owners, viewed_by
 from fxpasses.analysis.effects import MADE_IN_PLACE
 from fxpasses.analysis.nodes import argument, op_name, tensor_of
 from fxpasses.analysis.transfers import in_place_transfer_at
@@ -56,9 +56,23 @@ def restore_snapshots(graph: fx.Graph) -> None:
     for index, result in enumerate(results):
         is_resident = isinstance(result, fx.Node) and owners[result] in homes
         if is_resident and owners[result].op != "placeholder" and index not in views:
-            results[index] = snapshots[result] = snapshots.get(result) or _snapshot(result)
+            results[index] = _in_a_snapshot(result, snapshots)
     if snapshots:
         output.update_arg(0, tuple(results))
+
+
+def _in_a_snapshot(result: fx.Node, snapshots: dict[fx.Node, fx.Node]) -> fx.Node:
+    """Views are taken again from one copy, so that results which share memory still do."""
+    if result not in snapshots:
+        base = viewed_by(result)
+        if base is None or not is_view(result) or result.target is operator.getitem:
+            snapshots[result] = _snapshot(result)
+        else:
+            args = (_in_a_snapshot(base, snapshots), *result.args[1:])
+            snapshots[result] = insert_call(
+                result.target, *args, before=result.next, like=result, **result.kwargs
+            )
+    return snapshots[result]
 
 
 def _maker(node: fx.Node) -> fx.Node:

@@ -17,7 +17,7 @@ from fxpasses.analysis.accesses import accesses_of, only_allocates
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.blocking import blocks_the_host
 from fxpasses.analysis.effects import MADE_IN_PLACE, written_by
-from fxpasses.analysis.nodes import ancestors, is_backward, op_name, tensor_of, tensors_of
+from fxpasses.analysis.nodes import ancestors, argument, is_backward, op_name, tensor_of, tensors_of
 from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.analysis.transfers import WAITS, is_host_wait
 from fxpasses.analysis.user_streams import STREAM_NOTE, Streams, annotated_stream, current, has_streams
@@ -220,7 +220,7 @@ def switch_streams(graph: fx.Graph) -> fx.Node | None:
     _keep_casts_apart(graph)
     streams, entered, first = Streams(graph), None, None
     for node in list(graph.nodes):
-        device = next((tensor.device for tensor in _touched(node) if has_streams(tensor)), None)
+        device = _device_of_its_stream(node)
         handle = streams.handle_at(node, device) if device else None
         handle = None if device and handle == current(device) else handle
         needs_the_callers = node.op == "output" or node.target in (ops.sync, ops.record_stream)
@@ -234,6 +234,13 @@ def switch_streams(graph: fx.Graph) -> fx.Node | None:
         _move_to(node, None)
         node.meta["custom"].pop(_EPOCH, None)
     return first
+
+
+def _device_of_its_stream(node: fx.Node) -> torch.device | None:
+    if node.target is ops.wait_on_host:
+        # Its tensor is on the host, yet it waits for the stream that is current.
+        return argument(node, 1, "device")
+    return next((tensor.device for tensor in _touched(node) if has_streams(tensor)), None)
 
 
 def _keep_casts_apart(graph: fx.Graph) -> None:

@@ -69,6 +69,26 @@ FOUND = {
     ),
     "an assignment that casts a download": case("t = d0.double(); p1[:, 0] = t[:, 1]"),
     "an assignment that casts an upload": case("t = h0.long(); d1[:, 0] = t[:, 1]"),
+    "a copy of a filled input, and a view of it": case(
+        "d1.copy_(p0, ASYNC); t = d1.clone(); u = t[1:].t()", "t u"
+    ),
+    "merged downloads of inputs that lie apart": case(
+        "t = d1.cpu().double(); u = h0[0].to('cuda', ASYNC); v = d0.to('cpu', ASYNC).t()",
+        "t v",
+        always_coalesce=True,
+    ),
+    "a host input, read and then written by fused kernels": case(
+        "p1.copy_(p0); a = (p1 + 1).pin_memory(); t = p1.sum(0) % 7; u = h0.cuda(); "
+        "p0[1:][1:3].copy_(h1[:2]); v = a[1:]",
+        "t u v",
+    ),
+    "an in-place download on a side stream, and other work": case(
+        "a = d0 @ d1; b = p0.cuda(); c = p0.half(); "
+        + ON_THE_SIDE.format("c.copy_(b, ASYNC)", "a[0] = 2")
+        + "; "
+        + ON_THE_SIDE.format("pass", "b.copy_(a)"),
+        "a",
+    ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False

@@ -1,10 +1,12 @@
 """Holds Inductor's scheduler to the order that the passes gave the graph."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
@@ -69,7 +71,29 @@ _chains: WeakKeyDictionary[Any, Chain] = WeakKeyDictionary()
 def chain_of(graph: Any) -> Chain:
     if graph not in _chains:
         _chains[graph] = Chain(graph)
+        if torch.__version__ < "2.13":
+            _keep_order_when_host_kernels_fuse()
     return _chains[graph]
+
+
+@functools.cache
+def _keep_order_when_host_kernels_fuse() -> None:
+    """Inductor reshapes a host kernel to fuse it, and forgets which readers its write must follow.
+
+    Stock's order usually hides that, and a chain does not. torch 2.13 keeps those dependencies itself.
+    """
+    from torch._inductor.dependencies import StarDep, WeakDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    reshape = SchedulerNode.recompute_size_and_body
+
+    def reshape_in_order(node: Any, *args: Any, **kwargs: Any) -> None:
+        orderings = [dep for dep in node.read_writes.reads if isinstance(dep, (WeakDep, StarDep))]
+        reshape(node, *args, **kwargs)
+        for dep in orderings if V.graph in _chains else ():
+            node.set_read_writes(node.read_writes.with_read(dep).rename(node.mutation_renames))
+
+    SchedulerNode.recompute_size_and_body = reshape_in_order  # type: ignore[method-assign, assignment]
 
 
 def call_in_order(op: Any, *args: Any, blocks_the_host: bool = False) -> Any:

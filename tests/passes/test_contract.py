@@ -82,6 +82,16 @@ def test_in_strict_mode_it_raises(how, error):
     assert "breaks" in caught.value.__notes__[0]
 
 
+def test_a_pass_that_reorders_the_inputs_fails_verification():
+    def swap(graph):
+        first, second = graph.find_nodes(op="placeholder")
+        first.prepend(second)
+
+    module = capture(lambda a, b: a - b, torch.ones(4), torch.ones(4), stage="post_grad")
+    with pytest.raises(VerificationError, match="order of the graph's inputs"):
+        fxpasses.Pipeline([swap])(module)
+
+
 def test_a_pass_that_adds_a_race_fails_verification():
     module = capture(lambda h: h.to("cuda", non_blocking=True) * 2, torch.ones(4), stage="post_grad")
     with pytest.raises(VerificationError, match="added a race"):
