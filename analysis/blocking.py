@@ -4,12 +4,14 @@ A blocking copy or an `.item()` makes the host wait for all earlier work on its 
 program or its caller may rely on that.
 """
 
+import torch
 from torch import fx
 
 from .effects import written_by
+from .layout import traced_layout
 from .nodes import ancestors, op_name, tensor_of, tensors_of
 from .spellings import Spelling, spelling_at
-from .torch_internals import device_of
+from .torch_internals import device_of, tree_leaves
 from .transfers import in_place_transfer_at, transfer_at
 
 READS_DEVICE_VALUES = {"item", "nonzero", "aten::_local_scalar_dense", "aten::nonzero"}
@@ -25,12 +27,30 @@ def blocks_the_host(node: fx.Node) -> bool:
     return source is not None and source.is_cuda
 
 
-def _may_block_the_host(node: fx.Node) -> bool:
-    """Also `d[0] = h`, `d[h]` and their like, which make a blocking copy of their own."""
-    if op_name(node) in ("setitem", "getitem") and tensor_of(node.args[0]) is not None:
-        tensors = (tensor for operand in node.all_input_nodes for tensor in tensors_of(operand))
-        return len({device_of(tensor).type for tensor in tensors if tensor.dim()}) > 1
-    return blocks_the_host(node)
+def blocks_in_eager(node: fx.Node) -> bool:
+    """Also `d[0] = h`, `d[h]`, `d[mask]` and their like, which make a blocking copy of their own."""
+    if not _is_indexing(node):
+        return blocks_the_host(node)
+    tensors = [tensor for operand in node.all_input_nodes for tensor in tensors_of(operand)]
+    # A 0-d host tensor passes as a scalar.
+    kinds = {device_of(tensor).type for tensor in tensors if tensor.dim() or tensor.is_cuda}
+    is_masked = op_name(node) == "getitem" and any(t.dtype == torch.bool and t.is_cuda for t in tensors[1:])
+    return len(kinds) > 1 or is_masked
+
+
+def ends_with_a_kernel(node: fx.Node, source: torch.Tensor | None, target: torch.Tensor) -> bool:
+    """Whether a blocking op queues the kernel that writes `target`, on a GPU, only after its wait."""
+    indices = tree_leaves(node.args[1]) if _is_indexing(node) else ()
+    if source is None or any(tensor_of(index) is not None for index in indices):
+        return True
+    uploaded, filled = traced_layout(source), traced_layout(target)
+    if uploaded is None or filled is None or filled.contiguous is not False:
+        return False
+    return not (source.dtype == target.dtype and uploaded.strides == filled.strides and filled.dense)
+
+
+def _is_indexing(node: fx.Node) -> bool:
+    return op_name(node) in ("setitem", "getitem") and tensor_of(node.args[0]) is not None
 
 
 def _is_made_on_the_device(spelling: Spelling) -> bool:
@@ -42,7 +62,7 @@ def _is_made_on_the_device(spelling: Spelling) -> bool:
 
 class BlockingOps:
     def __init__(self, graph: fx.Graph, *, is_in_program_order: bool) -> None:
-        bits = {node: 1 << index for index, node in enumerate(filter(_may_block_the_host, graph.nodes))}
+        bits = {node: 1 << index for index, node in enumerate(filter(blocks_in_eager, graph.nodes))}
         self._all = sum(bits.values())
         # A blocking op whose result nobody uses is deleted, and then waits for nothing.
         live = (

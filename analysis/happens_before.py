@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .accesses import Access, accesses_of
-from .blocking import blocks_the_host
+from .blocking import blocks_in_eager, ends_with_a_kernel
 from .nodes import argument, op_name, tensors_of, value_of
 from .torch_internals import device_of
 from .transfers import FINISH_UPLOADS, WAIT, WAIT_ON_HOST, is_host_wait, transfer_at
@@ -86,14 +86,20 @@ class HappensBefore:
             return self._work(node, accesses), accesses
         return None, []
 
-    def finish(self, step: Step) -> None:
+    def finish(self, step: Step, accesses: list[Access]) -> Step:
+        """Gives the step that ends the node's work on the GPU, which may be one after the host's wait."""
         node = step.node
         assert node is not None
-        if step.lane != HOST and blocks_the_host(node):
+        if step.lane != HOST and blocks_in_eager(node):
             self.add_step(node, HOST, [step])
+            source = next((access.view for access in accesses if not has_streams(access.view)), None)
+            targets = (access.view for access in accesses if access.is_write and has_streams(access.view))
+            if any(ends_with_a_kernel(node, source, target) for target in targets):
+                step = self.add_step(node, step.lane)
         for device in {device_of(tensor) for tensor in tensors_of(node) if has_streams(tensor)}:
             if (lane := self.lane_at(node, device)) != step.lane and node not in self._events:
                 self.add_step(node, lane, [step])
+        return step
 
     def _work(self, node: fx.Node, accesses: list[Access]) -> Step:
         devices = list(

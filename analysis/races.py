@@ -64,6 +64,12 @@ class Storage:
         default_factory=lambda: defaultdict(dict)
     )
 
+    def remember(self, access: Access, step: Step) -> None:
+        history, key = self.histories[step.lane, access.is_write], view_key(access.view)
+        history.pop(key, None)
+        history[key] = (access.view, step)
+        self.last_uses[step.lane] = step
+
 
 class StreamAnalysis:
     """With `assume_repairs`, each race found is taken as mended by a wait before its second node.
@@ -123,7 +129,10 @@ class StreamAnalysis:
         if step:
             for access in accesses:
                 self._check(access, step)
-            self.order.finish(step)
+            if (last := self.order.finish(step, accesses)) is not step:
+                for access in accesses:
+                    if has_streams(access.view) and (storage := self.storage_of(access.node)):
+                        storage.remember(access, last)
 
     def _allocate(self, node: fx.Node, maker: fx.Node) -> None:
         lane, result = None, tensor_of(node)
@@ -150,10 +159,7 @@ class StreamAnalysis:
                     break
         if access.is_write and storage.inherited and not step.follows(storage.inherited):
             self._report(Race("use-after-free", storage.inherited, step, True))
-        history, key = storage.histories[step.lane, access.is_write], view_key(access.view)
-        history.pop(key, None)
-        history[key] = (access.view, step)
-        storage.last_uses[step.lane] = step
+        storage.remember(access, step)
 
     def _report(self, race: Race) -> None:
         self.races.append(race)

@@ -15,7 +15,7 @@ from torch import fx
 
 from fxpasses.analysis.accesses import accesses_of, only_allocates
 from fxpasses.analysis.aliases import storage_owners
-from fxpasses.analysis.blocking import blocks_the_host
+from fxpasses.analysis.blocking import blocks_in_eager
 from fxpasses.analysis.effects import MADE_IN_PLACE, written_by
 from fxpasses.analysis.nodes import ancestors, argument, is_backward, op_name, tensor_of, tensors_of
 from fxpasses.analysis.races import StreamAnalysis
@@ -80,7 +80,7 @@ def note_program_order(graph: fx.Graph, repair: bool) -> None:
 def _spell_out_host_waits(graph: fx.Graph) -> None:
     """A blocking copy orders the streams too, yet Inductor may move it, or delete it as unused."""
     streams = Streams(graph)
-    for node in list(filter(blocks_the_host, graph.nodes)):
+    for node in list(filter(blocks_in_eager, graph.nodes)):
         for device in {tensor.device for tensor in _touched(node) if has_streams(tensor)}:
             insert_call(
                 ops.sync, "synchronize", streams.handle_at(node, device), None, before=node.next, like=node

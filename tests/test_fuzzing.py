@@ -89,6 +89,9 @@ FOUND = {
         + ON_THE_SIDE.format("pass", "b.copy_(a)"),
         "a",
     ),
+    "an assignment that is a side stream's only wait": case(
+        ON_THE_SIDE.format("d0[0] = p1[1]", "d0.copy_(p0, ASYNC)")
+    ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False

@@ -62,6 +62,48 @@ def test_the_first_write_from_another_stream_needs_a_wait(gpu):
     assert (kinds(fill, *args, False), kinds(fill, *args, True)) == (["use-after-free"], [])
 
 
+def assign(target, index, source):
+    target[index] = source
+    return target
+
+
+# Each blocks the host. True where a kernel follows the wait.
+BLOCKING = {
+    "an assigned row": (lambda d, h: assign(d, 0, h[0]), False),
+    "an assigned column": (lambda d, h: assign(d, (slice(None), 0), h[0]), True),
+    "a filled row": (lambda d, h: d[0].copy_(h[0]), False),
+    "a filled column": (lambda d, h: d[:, 0].copy_(h[0]), True),
+    "a transposed upload": (lambda d, h: h.t().cuda(), False),
+    "a transposed upload that casts": (lambda d, h: h.t().to("cuda", torch.float64), True),
+    "host indices": (lambda d, h: d[h[0].long()], True),
+    "a mask": (lambda d, h: d[d > 0], True),
+    "nonzero": (lambda d, h: d.nonzero(), True),
+}
+
+
+@pytest.mark.parametrize("reads_its_result", [False, True])
+@pytest.mark.parametrize("name", BLOCKING)
+def test_a_blocking_op_covers_earlier_work_but_not_its_own_last_kernel(gpu, name, reads_its_result):
+    blocking, ends_with_a_kernel = BLOCKING[name]
+
+    def program(d, h, side):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            earlier = d + 1
+            result = blocking(d, h)
+        return earlier, result, (result if reads_its_result else earlier) * 2
+
+    expected = ["race"] * (reads_its_result and ends_with_a_kernel)
+    args = torch.ones(4, 4, device="cuda"), torch.ones(4, 4), torch.cuda.Stream()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert kinds(program, *args) == expected
+    with gpu._machine.hazards_apart() as found:
+        results = program(*args)
+        torch.cuda.synchronize()
+        del results
+    assert [hazard.kind for hazard in found] == expected
+
+
 @pytest.mark.parametrize("stage", ["pre_grad", "post_grad"])
 def test_events_are_understood_before_and_after_autograd(gpu, stage):
     def read(x, side, event, wait):

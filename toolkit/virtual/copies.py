@@ -88,6 +88,8 @@ class CopyEngine:
         self.copies.append(Copy(direction, nbytes, VirtualStream.of(lane), not non_blocking))
         if not non_blocking:
             machine.wait_on_host(lane.clock)
+            if direction == "upload" and _goes_through_a_device_temporary(target, source):
+                machine.run(lane, machine.accesses([], [target]))
         elif direction == "upload" and host_block:
             self._watch_if_exposed(host_block, lane, step, source)
 
@@ -117,5 +119,13 @@ def _goes_through_a_host_temporary(
     if source.dtype != target.dtype and not non_blocking:
         return True
     host, device = (source, target) if direction == "upload" else (target, source)
-    same_layout = host.shape == device.shape and host.stride() == device.stride() and is_dense(host)
-    return not same_layout and not (host.shape == target.shape and host.is_contiguous())
+    return not _lie_alike(host, device) and not (host.shape == target.shape and host.is_contiguous())
+
+
+def _goes_through_a_device_temporary(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether a blocking upload ends with a kernel, which the host does not wait for."""
+    return not target.is_contiguous() and not (source.dtype == target.dtype and _lie_alike(source, target))
+
+
+def _lie_alike(host: torch.Tensor, device: torch.Tensor) -> bool:
+    return host.shape == device.shape and host.stride() == device.stride() and is_dense(host)

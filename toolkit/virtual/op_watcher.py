@@ -35,7 +35,7 @@ class _Behaviour:
     inner_kernel: Callable[..., Any] | None
     touches_memory: bool
     reads_inputs: bool
-    makes_the_host_wait: bool
+    may_need_values: bool
     written: tuple[tuple[int, str], ...]
 
 
@@ -51,7 +51,7 @@ def _behaviour_of(op: OpOverload) -> _Behaviour:
         inner_kernel=inner_kernel(op),
         touches_memory=not is_view and name not in _METADATA_ONLY,
         reads_inputs=not (name.endswith("_like") or name.startswith("new_")),
-        makes_the_host_wait=not _SYNCING_TAGS.isdisjoint(op.tags),
+        may_need_values=not _SYNCING_TAGS.isdisjoint(op.tags),
         written=tuple(written),
     )
 
@@ -117,7 +117,11 @@ class OpWatcher(TorchDispatchMode):
         lane = thread.lanes[device]
         if behaviour.name in AS_ON_CUDA:
             result = AS_ON_CUDA[behaviour.name](args, result)
-        for output in tensors_in([result] if isinstance(result, torch.Tensor) else _as_tuple(result)):
+        outputs = tensors_in([result] if isinstance(result, torch.Tensor) else _as_tuple(result))
+        waits = self._makes_the_host_wait(behaviour, args, kwargs)
+        if waits and outputs:
+            machine.wait_on_host(lane.clock)  # for sizes or indices; the kernel that fills the result follows
+        for output in outputs:
             if machine.block_of(output) is None and not self._stays_on_the_host(behaviour, output, inputs):
                 machine.allocate(output, device)
                 writes.append(output)
@@ -129,9 +133,19 @@ class OpWatcher(TorchDispatchMode):
             machine.run(lane, accesses)
         if behaviour.name == "_local_scalar_dense":
             self.engine.read_back(args[0], device)
-        elif behaviour.makes_the_host_wait and _needs_values(behaviour, args, kwargs):
+        elif waits and not outputs:
             machine.wait_on_host(lane.clock)
         return result
+
+    def _makes_the_host_wait(
+        self, behaviour: _Behaviour, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> bool:
+        if behaviour.name not in _TAKE_HOST_INDICES:
+            return behaviour.may_need_values and kwargs.get("output_size") is None
+        return any(
+            self.machine.device_of(index) is None or (behaviour.may_need_values and index.dtype == torch.bool)
+            for index in tensors_in(args[1])
+        )
 
     def _common_device(
         self, behaviour: _Behaviour, inputs: list[torch.Tensor], args: Sequence[Any]
@@ -163,10 +177,3 @@ class OpWatcher(TorchDispatchMode):
 
 def _as_tuple(result: Any) -> Sequence[Any]:
     return result if isinstance(result, (list, tuple)) else ()
-
-
-def _needs_values(behaviour: _Behaviour, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether this call, of an op that can, really brings device values to the host."""
-    if behaviour.name == "index":
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return kwargs.get("output_size") is None
