@@ -9,9 +9,9 @@ from torch import fx
 
 from .effects import written_by
 from .layout import traced_layout
-from .nodes import ancestors, op_name, tensor_of, tensors_of
+from .nodes import ancestors, op_name, tensor_of
 from .spellings import Spelling, spelling_at
-from .torch_internals import device_of, tree_leaves
+from .torch_internals import tree_leaves
 from .transfers import in_place_transfer_at, transfer_at
 
 READS_DEVICE_VALUES = {"item", "nonzero", "aten::_local_scalar_dense", "aten::nonzero"}
@@ -31,17 +31,19 @@ def blocks_in_eager(node: fx.Node) -> bool:
     """Also `d[0] = h`, `d[h]`, `d[mask]` and their like, which make a blocking copy of their own."""
     if not _is_indexing(node):
         return blocks_the_host(node)
-    tensors = [tensor for operand in node.all_input_nodes for tensor in tensors_of(operand)]
-    # A 0-d host tensor passes as a scalar.
-    kinds = {device_of(tensor).type for tensor in tensors if tensor.dim() or tensor.is_cuda}
-    is_masked = op_name(node) == "getitem" and any(t.dtype == torch.bool and t.is_cuda for t in tensors[1:])
-    return len(kinds) > 1 or is_masked
+    target, *assigned = (t for t in map(tensor_of, (node.args[0], *node.args[2:])) if t is not None)
+    # A 0-d host tensor passes as a scalar, and a host mask goes up without a wait.
+    if any(value.is_cuda != target.is_cuda and (value.dim() or value.is_cuda) for value in assigned):
+        return True
+    indices = _index_tensors(node) if target.is_cuda else []
+    if op_name(node) == "getitem" and any(index.is_cuda and index.dtype == torch.bool for index in indices):
+        return True
+    return any(index.is_cpu and index.dim() and index.dtype != torch.bool for index in indices)
 
 
 def ends_with_a_kernel(node: fx.Node, source: torch.Tensor | None, target: torch.Tensor) -> bool:
     """Whether a blocking op queues the kernel that writes `target`, on a GPU, only after its wait."""
-    indices = tree_leaves(node.args[1]) if _is_indexing(node) else ()
-    if source is None or any(tensor_of(index) is not None for index in indices):
+    if source is None or (_is_indexing(node) and _index_tensors(node)):
         return True
     uploaded, filled = traced_layout(source), traced_layout(target)
     if uploaded is None or filled is None or filled.contiguous is not False:
@@ -51,6 +53,10 @@ def ends_with_a_kernel(node: fx.Node, source: torch.Tensor | None, target: torch
 
 def _is_indexing(node: fx.Node) -> bool:
     return op_name(node) in ("setitem", "getitem") and tensor_of(node.args[0]) is not None
+
+
+def _index_tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [index for index in map(tensor_of, tree_leaves(node.args[1])) if index is not None]
 
 
 def _is_made_on_the_device(spelling: Spelling) -> bool:

@@ -196,7 +196,8 @@ def _hold_cast_sources(lowered: list[fx.Node]) -> None:
 def _decompose_casts(lowered: list[fx.Node]) -> None:
     """Inductor lowers only the parts of a cast, and nothing decomposes one after autograd."""
     for cast in (node for node in lowered if node.target is _CAST):
-        value, dtype, memory_format = cast.args[0], cast.kwargs.get("dtype"), cast.kwargs.get("memory_format")
+        value = cast.all_input_nodes[0]
+        dtype, memory_format = cast.kwargs.get("dtype"), cast.kwargs.get("memory_format")
         if dtype is not None:
             value = insert_call(torch.ops.prims.convert_element_type.default, value, dtype, before=cast)
         if memory_format is not None:

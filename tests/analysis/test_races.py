@@ -104,6 +104,20 @@ def test_a_blocking_op_covers_earlier_work_but_not_its_own_last_kernel(gpu, name
     assert [hazard.kind for hazard in found] == expected
 
 
+def test_a_host_mask_makes_the_host_wait_for_nothing(gpu):
+    def program(d, mask, side):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            earlier = d + 1
+            d[mask] = 2.0
+        return earlier, earlier * 2
+
+    args = torch.ones(4, device="cuda"), torch.ones(4, dtype=torch.bool), torch.cuda.Stream()
+    assert kinds(program, *args) == ["race"]
+    program(*args)
+    assert [hazard.kind for hazard in gpu.hazards] == ["race"]
+
+
 @pytest.mark.parametrize("stage", ["pre_grad", "post_grad"])
 def test_events_are_understood_before_and_after_autograd(gpu, stage):
     def read(x, side, event, wait):

@@ -113,6 +113,8 @@ class CallWatcher(TorchFunctionMode):
             return self._factory(func, args, kwargs)
         places = (self.machine.device_of(tensor) for tensor in tensors_in(args))
         device = next((place for place in places if place is not None), None)
+        if func is Tensor.__setitem__ and self.machine.device_of(args[0]) is not None:
+            args = (args[0], self._with_masks_uploaded(args[1], device), args[2])
         thread = self.machine.thread
         outer, thread.ambient = thread.ambient, device
         try:
@@ -137,6 +139,15 @@ class CallWatcher(TorchFunctionMode):
         if place is not None or non_blocking:
             self.machine.allocate(target, place)
         return target.copy_(source, non_blocking)
+
+    def _with_masks_uploaded(self, index: Any, place: int | None) -> Any:
+        """Seeing two CPU tensors, torch would assign through `masked_fill_`, which takes no host mask."""
+        if isinstance(index, tuple):
+            return tuple(self._with_masks_uploaded(part, place) for part in index)
+        is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+        if is_mask and self.machine.device_of(index) is None:
+            return self._cuda(index.clone(), place, non_blocking=True)
+        return index
 
     def _place(self, device: Any) -> int | None:
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

@@ -142,10 +142,12 @@ class OpWatcher(TorchDispatchMode):
     ) -> bool:
         if behaviour.name not in _TAKE_HOST_INDICES:
             return behaviour.may_need_values and kwargs.get("output_size") is None
-        return any(
-            self.machine.device_of(index) is None or (behaviour.may_need_values and index.dtype == torch.bool)
-            for index in tensors_in(args[1])
-        )
+        # Host indices are uploaded with a wait, and a host mask without one.
+        for index in tensors_in(args[1]):
+            on_host, is_mask = self.machine.device_of(index) is None, index.dtype == torch.bool
+            if (on_host and not is_mask) or (is_mask and not on_host and behaviour.may_need_values):
+                return True
+        return False
 
     def _common_device(
         self, behaviour: _Behaviour, inputs: list[torch.Tensor], args: Sequence[Any]
