@@ -42,16 +42,20 @@ def has_real_gpu() -> bool:
 
 
 def some_gpu() -> AbstractContextManager[Any]:
-    """Opens a virtual GPU, unless there is a GPU already or this torch has no CUDA."""
-    return nullcontext() if open_gpu() or has_real_gpu() or not torch.version.cuda else virtual_gpu()
+    """Opens a virtual GPU, unless there is a GPU already."""
+    return nullcontext() if open_gpu() or has_real_gpu() else virtual_gpu()
+
+
+def _needs_a_cuda_build(doing: str) -> RuntimeError:
+    return RuntimeError(
+        f"{doing} CUDA code needs no GPU, but a CUDA build of torch, which {torch.__version__} is not. "
+        "On Linux, `pip install --force-reinstall torch` from PyPI installs one, with Triton."
+    )
 
 
 def require_cuda_compiler() -> None:
     if torch.version.cuda is None:
-        raise RuntimeError(
-            f"emitting CUDA code needs no GPU, but a CUDA build of torch, which {torch.__version__} is not. "
-            "On Linux, `pip install --force-reinstall torch` from PyPI installs one, with Triton."
-        )
+        raise _needs_a_cuda_build("emitting")
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("emitting CUDA code needs Triton: install it with `pip install triton`")
 
@@ -73,9 +77,15 @@ def declared(card: Card) -> Iterator[None]:
 
 @contextmanager
 def compiling_for_a_gpu() -> Iterator[None]:
-    """With no cache, and for an H100 if this torch has CUDA at all."""
-    with declared(CARDS["sm_90"]) if torch.version.cuda else nullcontext(), compiling_afresh():
-        yield
+    """For an H100, and with no cache."""
+    with declared(CARDS["sm_90"]), compiling_afresh():
+        try:
+            yield
+        except RuntimeError as error:
+            # Even a fake CUDA tensor needs torch's device guard for CUDA.
+            if "not linked with support for cuda" in str(error):
+                raise _needs_a_cuda_build("tracing") from error
+            raise
 
 
 def _card(card: Card) -> Patches:

@@ -21,7 +21,6 @@ _MOST_VALUES_WRITTEN = 256
 _SCRIPT = '''\
 """{headline}"""
 
-import contextlib
 import math
 import operator
 from math import inf, nan
@@ -41,7 +40,7 @@ def strided(values, offset, shape, strides):
 
 
 def check(a_pass):
-    with fxpasses.virtual_gpu(devices={devices}) if torch.version.cuda else contextlib.nullcontext():
+    with fxpasses.virtual_gpu(devices={devices}):
         torch.manual_seed(0)
         inputs = [{inputs}
         ]

@@ -200,6 +200,11 @@ class CallWatcher(TorchFunctionMode):
             args = (self.device_of(args[0]), args[0].dtype, *args[1:])
         elif (other := kwargs.pop("other", kwargs.pop("tensor", None))) is not None:
             args = (self.device_of(other), other.dtype)
+        # A CPU-only torch does not know what a bare index means.
+        if args and type(args[0]) is int:
+            args = (_device(args[0]), *args[1:])
+        elif type(kwargs.get("device")) is int:
+            kwargs["device"] = _device(kwargs["device"])
         if sum(isinstance(arg, bool) for arg in args) == 2:
             args, copy = args[:-1], args[-1]
         device, dtype, non_blocking, layout = parse_to_arguments(*args, **kwargs)

@@ -65,6 +65,15 @@ def test_what_cannot_be_emitted_is_refused(settings, message):
         fxpasses.emit(gated, *host_inputs(), **settings)
 
 
+def test_a_torch_that_cannot_trace_cuda_code_says_what_to_install(monkeypatch):
+    def fail_as_a_cpu_build_does(*args):
+        raise RuntimeError("PyTorch is not linked with support for cuda devices")
+
+    monkeypatch.setattr("fxpasses.emit.torch_tracing.Traced.compile", fail_as_a_cpu_build_does)
+    with pytest.raises(RuntimeError, match=r"tracing CUDA code.*CUDA build of torch.*pip install"):
+        fxpasses.testing.capture(gated, *host_inputs())
+
+
 def test_without_a_cuda_build_or_triton_it_says_what_to_install(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.version, "cuda", None)
