@@ -116,7 +116,7 @@ class Streams:
         call = unwrapped(node)
         name, args = op_name(call), (*call.args, *call.kwargs.values())
         if name == SYNC:
-            return Sync(*args)  # type: ignore[arg-type]
+            return Sync(*args[:3])  # type: ignore[arg-type]
         if name == "streams::synchronize_device":
             return Sync("synchronize", f"device:{args[0]}" + ("" if args[1] is None else f":{args[1]}"))
         if name in ("streams::record_event", "streams::wait_event", "streams::sync_dealloc"):

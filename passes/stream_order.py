@@ -66,8 +66,8 @@ def note_program_order(graph: fx.Graph, repair: bool) -> None:
         _move_to(node, stream)
         epoch += sync is not None
         layout.append(stream)
-        if sync and node.target is not ops.sync:
-            insert_call(ops.sync, *sync, before=node)
+        if sync:
+            insert_call(ops.sync, *sync, epoch, before=node)
             restated.append(node)
     for node in reversed(restated):
         if not node.users:

@@ -92,6 +92,11 @@ FOUND = {
     "an assignment that is a side stream's only wait": case(
         ON_THE_SIDE.format("d0[0] = p1[1]", "d0.copy_(p0, ASYNC)")
     ),
+    "a side stream joined twice, in training": case(
+        "u = h0 * 2; " + "; ".join(ON_THE_SIDE.format(s, "pass") for s in ("a = d0 + 1", "t = d1 % 7")),
+        "t u",
+        trained=("h0",),
+    ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False

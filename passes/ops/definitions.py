@@ -98,7 +98,8 @@ unpack = _define(
     _unpacked,
 )
 
-sync = _define("sync(str method, str target, str? other) -> ()", _nothing)
+# `epoch` only tells calls apart: in a training graph, torch 2.11 merges equal ones.
+sync = _define("sync(str method, str target, str? other, int epoch=0) -> ()", _nothing)
 enter_stream = _define("enter_stream(str stream) -> ()", _nothing)
 leave_stream = _define("leave_stream() -> ()", _nothing)
 record_stream = _define("record_stream(Tensor tensor, str stream) -> ()", _nothing)

@@ -34,7 +34,7 @@ def _resolve(handle: str) -> Any:
     return own_stream(torch.device(device), purpose)
 
 
-def sync(method: str, target: str, other: str | None) -> None:
+def sync(method: str, target: str, other: str | None, epoch: int = 0) -> None:
     if target.startswith("device:"):
         torch.accelerator.synchronize(torch.device(target.removeprefix("device:")))
     elif other is None:

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import fxpasses
+from fxpasses.emit.torch_tracing import Traced
+from fxpasses.testing import capture
 
 pytestmark = pytest.mark.inductor
 
@@ -69,9 +71,9 @@ def test_a_torch_that_cannot_trace_cuda_code_says_what_to_install(monkeypatch):
     def fail_as_a_cpu_build_does(*args):
         raise RuntimeError("PyTorch is not linked with support for cuda devices")
 
-    monkeypatch.setattr("fxpasses.emit.torch_tracing.Traced.compile", fail_as_a_cpu_build_does)
+    monkeypatch.setattr(Traced, "compile", fail_as_a_cpu_build_does)
     with pytest.raises(RuntimeError, match=r"tracing CUDA code.*CUDA build of torch.*pip install"):
-        fxpasses.testing.capture(gated, *host_inputs())
+        capture(gated, *host_inputs())
 
 
 def test_without_a_cuda_build_or_triton_it_says_what_to_install(monkeypatch):
