@@ -11,6 +11,8 @@ from fxpasses.analysis.races import StreamAnalysis
 from fxpasses.analysis.torch_internals import device_of, shape_env_of
 from fxpasses.analysis.user_streams import annotated_stream, uses_streams
 
+from .stream_order import is_stamped_backward
+
 
 class VerificationError(RuntimeError):
     def __init__(self, message: str, check: str = "verification") -> None:
@@ -67,6 +69,9 @@ def _hazards(graph: fx.Graph) -> list[Hazard]:
         devices = {device_of(tensor) for node in graph.nodes for tensor in tensors_of(node)}
         can_race = len(devices) > 1 or uses_streams(graph)
         known = vars(graph)["_fxpasses_hazards"] = state, StreamAnalysis(graph).hazards() if can_race else []
+    if is_stamped_backward(graph):
+        # Its streams have no waits yet: RecordStreams adds them, once the other passes are done.
+        return [hazard for hazard in known[1] if hazard.kind == "host-race"]
     return known[1]
 
 

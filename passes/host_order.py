@@ -9,7 +9,7 @@ from torch import fx
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.blocking import BlockingOps
 from fxpasses.analysis.effects import written_by
-from fxpasses.analysis.nodes import Stage, argument, value_of
+from fxpasses.analysis.nodes import Stage, argument, op_name, value_of
 from fxpasses.analysis.transfers import in_place_transfer_at, transfer_at
 
 from . import ops
@@ -23,17 +23,24 @@ def mark_debts(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> None:
             _set(node, "non_blocking", False)
     blocking = BlockingOps(graph, is_in_program_order=stage != "post_grad")
     last_writes = {owners[written]: node for node in graph.nodes for written in written_by(node)}
+    # Eager's stream would fill these; here the host does, from a downloaded temporary.
+    last_fills = {
+        owners[written]: user
+        for user in sorted(user for node in filter(_is_async, lowered) for user in node.users)
+        for written in written_by(user)
+        if op_name(user).endswith("copy_") and not value_of(written).is_cuda
+    }
     for node in filter(_is_async, lowered):
         source = owners[_source(node)]
         is_upload = not value_of(_source(node)).is_cuda
         if is_upload and source.op.startswith("call_"):
             node.update_kwarg("is_private", True)
-        if blocking.may_follow(node):
-            if is_upload and last_writes.get(source, node) > node:
-                # The host overwrites the source, and nothing orders that after a wait.
-                _set(node, "non_blocking", False)
-            else:
-                _set(node, "awaited", True)
+        overwrites = last_writes if blocking.may_follow(node) else last_fills
+        if is_upload and overwrites.get(source, node) > node:
+            # The host overwrites the source, and nothing orders that after a wait.
+            _set(node, "non_blocking", False)
+        elif blocking.may_follow(node):
+            _set(node, "awaited", True)
 
 
 def settle_debts(graph: fx.Graph) -> None:

@@ -159,6 +159,10 @@ def difference_from_eager(case, compile_with, pipeline, may_race=False):
                 continue
             except Exception as error:
                 return "running", f"{type(error).__name__}: {error}"
+            for label, gradient in actual.gradients.items():
+                # AOTAutograd gives zeros where eager gives no gradient.
+                if expected.gradients.get(label) is None and gradient is not None and not gradient.any():
+                    actual.gradients[label] = None
             if may_race:
                 actual.hazards.clear()
             if found := first_difference(actual, expected, rtol=1e-2, atol=1e-2):

@@ -97,6 +97,15 @@ FOUND = {
         "t u",
         trained=("h0",),
     ),
+    "an upload's source, filled from a trained tensor": case(
+        "t = p0.to('cuda', ASYNC); p0.copy_(d1, ASYNC)", "t", trained=("d1",)
+    ),
+    "a backward whose download from a side stream moves up": case(
+        ON_THE_SIDE.format("a = p1.to('cuda', ASYNC)", "pass") + "; d1[:, 0] = h0[:, 1]; t = a[0].cpu()",
+        "t",
+        trained=("p1", "h0"),
+    ),
+    "an assignment from a trained host tensor": case("t = d1 + 1; t[:, 0] = h0[:, 1]", "t", trained=("h0",)),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False

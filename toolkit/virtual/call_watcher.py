@@ -113,8 +113,9 @@ class CallWatcher(TorchFunctionMode):
             return self._factory(func, args, kwargs)
         places = (self.machine.device_of(tensor) for tensor in tensors_in(args))
         device = next((place for place in places if place is not None), None)
-        if func is Tensor.__setitem__ and self.machine.device_of(args[0]) is not None:
-            args = (args[0], self._with_masks_uploaded(args[1], device), args[2])
+        if func is Tensor.__setitem__:
+            target, index, value = args
+            args = (target, self._with_masks_uploaded(index, target), self._crossing(value, target))
         thread = self.machine.thread
         outer, thread.ambient = thread.ambient, device
         try:
@@ -140,12 +141,15 @@ class CallWatcher(TorchFunctionMode):
             self.machine.allocate(target, place)
         return target.copy_(source, non_blocking)
 
-    def _with_masks_uploaded(self, index: Any, place: int | None) -> Any:
+    def _with_masks_uploaded(self, index: Any, target: Tensor) -> Any:
         """Seeing two CPU tensors, torch would assign through `masked_fill_`, which takes no host mask."""
         if isinstance(index, tuple):
-            return tuple(self._with_masks_uploaded(part, place) for part in index)
-        is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
-        if is_mask and self.machine.device_of(index) is None:
+            return tuple(self._with_masks_uploaded(part, target) for part in index)
+        is_mask, place = (
+            isinstance(index, Tensor) and index.dtype == torch.bool,
+            self.machine.device_of(target),
+        )
+        if is_mask and place is not None and self.machine.device_of(index) is None:
             return self._cuda(index.clone(), place, non_blocking=True)
         return index
 
@@ -234,11 +238,13 @@ class CallWatcher(TorchFunctionMode):
         return self._to(tensor, device, getattr(torch, name.rpartition(".")[2]).dtype, non_blocking)
 
     def _copy_(self, target: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
-        place = self.machine.device_of(target)
-        needs_gradient = isinstance(other, Tensor) and other.requires_grad and torch.is_grad_enabled()
-        if needs_gradient and place != self.machine.device_of(other):
-            other = _Crossing.apply(other, self)
-        return target.copy_(other, non_blocking)
+        return target.copy_(self._crossing(other, target), non_blocking)
+
+    def _crossing(self, source: Any, target: Tensor) -> Any:
+        needs_gradient = isinstance(source, Tensor) and source.requires_grad and torch.is_grad_enabled()
+        if needs_gradient and self.machine.device_of(target) != self.machine.device_of(source):
+            return _Crossing.apply(source, self)
+        return source
 
     def _copy(self, target: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
         if isinstance(other, Tensor) and self.machine.device_of(target) != self.machine.device_of(other):
