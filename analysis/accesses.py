@@ -11,7 +11,7 @@ from .blocking import READS_DEVICE_VALUES
 from .effects import written_by
 from .nodes import op_name, tensor_of, tensors_of, unwrapped, value_of
 from .torch_internals import without_guards
-from .transfers import FINISH_UPLOADS, WAITS, in_place_transfer_at
+from .transfers import FINISH_UPLOADS, WAITS, writes_back_a_transfer
 from .user_streams import KEEP_ALIVE, is_record
 
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -37,7 +37,7 @@ def accesses_of(node: fx.Node) -> list[Access]:
         or is_record(node)
         or unwrapped(node) is not node
         or only_allocates(node)
-        or _writes_back_a_transfer(node)
+        or writes_back_a_transfer(node)
     ):
         return []
     written, results = written_by(node), tensors_of(node)
@@ -54,15 +54,6 @@ def accesses_of(node: fx.Node) -> list[Access]:
         *(Access(target, view, True) for target in written for view in _written_views(node, target)),
         *(Access(made, view, True) for made in _results(node) if not is_alias for view in tensors_of(made)),
     ]
-
-
-def _writes_back_a_transfer(node: fx.Node) -> bool:
-    """Inductor has the transfer fill the input itself, and drops this copy."""
-    if node.target is not torch.ops.aten.copy_.default or len(node.all_input_nodes) != 2:
-        return False
-    target, source = node.all_input_nodes
-    maker = source.all_input_nodes[0] if source.target is operator.getitem else source
-    return in_place_transfer_at(maker) is not None and target in maker.all_input_nodes
 
 
 def _results(node: fx.Node) -> list[fx.Node]:

@@ -17,7 +17,7 @@ from .nodes import graph_of, op_name, tensor_of, tensors_of
 from .overlap import overlaps, view_key
 from .source_lines import SourceLine, source_line
 from .torch_internals import device_of
-from .transfers import PACK, transfer_at
+from .transfers import PACK, overwritten_by_transfers, transfer_at
 from .user_streams import Streams, current, has_streams
 
 
@@ -196,6 +196,7 @@ def _is_waited_for(step: Step, storage: Storage) -> bool:
 
 def _may_be_pinned(node: fx.Node) -> bool:
     """A stream is done with pageable memory when the call returns."""
+    node = overwritten_by_transfers(node) or node
     is_input = node.op in ("placeholder", "get_attr")
     is_download = any(
         has_streams(tensor) for operand in node.all_input_nodes for tensor in tensors_of(operand)

@@ -1,6 +1,7 @@
 """Finds the copies between the host and a GPU in an ATen graph."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -101,3 +102,21 @@ def in_place_transfer_at(node: fx.Node) -> InPlaceTransfer | None:
     assert isinstance(source, fx.Node)
     tensors = (tensor for operand in node.all_input_nodes for tensor in tensors_of(operand))
     return InPlaceTransfer(source, bool(non_blocking), next(t.device for t in tensors if t.is_cuda))
+
+
+def overwritten_by_transfers(value: fx.Node) -> fx.Node | None:
+    """For the result of one or more functional `transfer_`s in a row: the tensor that they fill."""
+    target = None
+    while value.target is operator.getitem and (copy := in_place_transfer_at(value.all_input_nodes[0])):
+        operands = value.all_input_nodes[0].all_input_nodes
+        target = next(operand for operand in operands if tensors_of(operand) and operand is not copy.source)
+        value = target = target.all_input_nodes[0] if op_name(target) == WAIT_ON_HOST else target
+    return target
+
+
+def writes_back_a_transfer(node: fx.Node) -> bool:
+    """Inductor has the transfer fill the input itself, and drops this copy."""
+    if node.target is not torch.ops.aten.copy_.default or len(node.all_input_nodes) != 2:
+        return False
+    target, source = node.all_input_nodes
+    return overwritten_by_transfers(source) is target

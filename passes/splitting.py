@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from fxpasses.analysis.nodes import argument, op_name, value_of
-from fxpasses.analysis.transfers import WAITS, in_place_transfer_at, transfer_at
+from fxpasses.analysis.nodes import op_name, value_of
+from fxpasses.analysis.transfers import WAITS, in_place_transfer_at, transfer_at, writes_back_a_transfer
 
 from . import ops
 from .editing import insert_call, reorder, replace
@@ -86,9 +86,8 @@ def _readers(result: fx.Node) -> list[fx.Node]:
     """The uses that read an element, once Inductor has made the copy in place again."""
 
     def passes_on(user: fx.Node) -> bool:
-        is_write_back = op_name(user) == "aten::copy_" and argument(user, 1, "src") is result
         is_overwrite = in_place_transfer_at(user) is not None and user.kwargs["source"] is not result
-        return user.op == "output" or op_name(user) in WAITS or is_write_back or is_overwrite
+        return user.op == "output" or op_name(user) in WAITS or writes_back_a_transfer(user) or is_overwrite
 
     return [user for user in result.users if not passes_on(user)]
 

@@ -95,7 +95,12 @@ def random_case(seed):
         text = re.sub(r"\bX\b", x, re.sub(r"\bY\b", y, rng.choice(kind))).replace(
             "ASYNC", "non_blocking=True"
         )
-        return text if kind is WRITES else f"{new} = {text}"
+        if kind is not WRITES:
+            return f"{new} = {text}"
+        # A write that overlaps its source is undefined, and torch refuses it only for dense tensors.
+        target, source = scopes[0][x], scopes[0][y]
+        may_overlap = not target.is_contiguous() and target.untyped_storage() is source.untyped_storage()
+        return "pass" if may_overlap and re.search(rf"[(=] ?{y}\b", text) else text
 
     with fxpasses.virtual_gpu() as gpu:
         common = {"torch": torch, "side": torch.cuda.Stream()}

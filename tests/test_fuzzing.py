@@ -106,6 +106,9 @@ FOUND = {
         trained=("p1", "h0"),
     ),
     "an assignment from a trained host tensor": case("t = d1 + 1; t[:, 0] = h0[:, 1]", "t", trained=("h0",)),
+    "a download filled again, and copied to an input": case(
+        "t = d1.cpu(); h1.copy_(t); h1[1:3].copy_(d1[:2], ASYNC)"
+    ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False
