@@ -11,6 +11,7 @@ from torch import fx
 
 from .accesses import Access, only_allocates
 from .aliases import storage_owners
+from .blocking import blocks_in_eager
 from .happens_before import HOST, HappensBefore, Step
 from .hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
 from .nodes import graph_of, op_name, tensor_of, tensors_of
@@ -90,13 +91,19 @@ class StreamAnalysis:
     def storage_of(self, node: fx.Node) -> Storage | None:
         return self._storages.get(self._owners[node])
 
-    def loans(self) -> Iterator[Loan]:
-        """Those that no record covers, and that may still run when the graph lets go of the memory."""
+    def loans(self, *, trust_blocking_ops: bool = True) -> Iterator[Loan]:
+        """Those that no record covers, and that may still run when the graph lets go of the memory.
+
+        Without trust, the `synchronize` after a blocking op is the join: Inductor may drop that op, or
+        have it fill its operand, whose memory then lives on in the result.
+        """
         for storage in self._storages.values():
             for lane, step in storage.last_uses.items():
                 if storage.lane and lane not in (storage.lane, HOST, *storage.recorded_on):
                     joins = [self.order.first_after(step, waiter) for waiter in (storage.lane, HOST)]
                     join = min((later.node for later in joins if later and later.node), default=None)
+                    if join and not trust_blocking_ops and blocks_in_eager(join):
+                        join = self._next_synchronize(join)
                     if join is None or join > storage.last_holder:
                         yield Loan(storage, step, join)
 
@@ -114,6 +121,12 @@ class StreamAnalysis:
                     Hazard("use-after-free", _line(step), source_line(storage.last_holder), fix),
                     (step.node,),
                 )
+
+    def _next_synchronize(self, node: fx.Node) -> fx.Node | None:
+        while (node := node.next).op != "output":
+            if (sync := self.streams.sync_at(node)) and sync.method == "synchronize":
+                return node
+        return None
 
     def _play(self, node: fx.Node) -> None:
         for result in (node, *(node.users if tensor_of(node) is None and node.op != "output" else ())):

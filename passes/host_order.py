@@ -22,7 +22,8 @@ def mark_debts(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> None:
         if _is_async(node) and any(_is_pageable_download(owners[n]) for n in node.all_input_nodes):
             _set(node, "non_blocking", False)
     blocking = BlockingOps(graph, is_in_program_order=stage != "post_grad")
-    last_writes = {owners[written]: node for node in graph.nodes for written in written_by(node)}
+    writes = [(owners[written], node) for node in graph.nodes for written in written_by(node)]
+    first_writes, last_writes = dict(reversed(writes)), dict(writes)
     # Eager's stream would fill these; here the host does, from a downloaded temporary.
     last_fills = {
         owners[written]: user
@@ -33,13 +34,16 @@ def mark_debts(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> None:
     for node in filter(_is_async, lowered):
         source = owners[_source(node)]
         is_upload = not value_of(_source(node)).is_cuda
-        if is_upload and source.op.startswith("call_"):
+        if is_upload and (source.op.startswith("call_") or first_writes.get(source, node) < node):
             node.update_kwarg("is_private", True)
-        overwrites = last_writes if blocking.may_follow(node) else last_fills
+        must_land = blocking.may_follow(node) or (
+            node.target is ops.transfer and argument(node, 4, "awaited")
+        )
+        overwrites = last_writes if must_land else last_fills
         if is_upload and overwrites.get(source, node) > node:
             # The host overwrites the source, and nothing orders that after a wait.
             _set(node, "non_blocking", False)
-        elif blocking.may_follow(node):
+        elif must_land:
             _set(node, "awaited", True)
 
 

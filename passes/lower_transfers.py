@@ -8,12 +8,13 @@ from torch import fx
 
 from fxpasses.analysis.aliases import storage_owners
 from fxpasses.analysis.effects import written_by
+from fxpasses.analysis.layout import traced_layout
 from fxpasses.analysis.nodes import Stage, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.prover import all_of, statically_known
 from fxpasses.analysis.spellings import Spelling, spelling_at
 from fxpasses.analysis.strides import compiled_layout
 from fxpasses.analysis.transfers import direction_between, transfer_at
-from fxpasses.analysis.user_streams import uses_streams
+from fxpasses.analysis.user_streams import Streams, uses_streams
 
 from . import ops
 from .base import Pass
@@ -56,10 +57,11 @@ class LowerTransfers(Pass):
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         original = set(graph.nodes)
         constants = original - computed_from_inputs(graph)
+        streams = Streams(graph) if stage == "pre_grad" and uses_streams(graph) else None
         for node in list(graph.nodes):
             spelling = spelling_at(node)
             if spelling and not _is_constant(spelling, spelling.source not in constants):
-                yield self._lower(spelling, stage)
+                yield self._lower(spelling, stage, streams)
         _fold_pins(graph)
         if lowered := [node for node in graph.nodes if node not in original]:
             mark_debts(graph, lowered, stage)
@@ -71,7 +73,7 @@ class LowerTransfers(Pass):
             for node, message in split_transfers(graph):
                 yield self.applied(node, message)
 
-    def _lower(self, spelling: Spelling, stage: Stage) -> Remark:
+    def _lower(self, spelling: Spelling, stage: Stage, streams: Streams | None) -> Remark:
         node, source, result = spelling.node, spelling.source_value, spelling.result_value
         direction = "pinning copy" if spelling.kind == "pin" else direction_between(source, result)
         if direction is None:
@@ -87,7 +89,10 @@ class LowerTransfers(Pass):
         remark = self.applied(node, message)
         if stage == "pre_grad":
             key_caches_on(package_fingerprint())
+        following = node.next
         _LOWERINGS[spelling.kind](spelling)
+        if streams and direction == "upload" and not spelling.non_blocking:
+            _finish_last_kernel(following.prev, result.device, streams)
         return remark
 
 
@@ -106,10 +111,19 @@ def _transfer(spelling: Spelling, *, awaited: bool = False, pin: bool = False, *
         conversion["dtype"] = result.dtype
     if conversion and not result.is_cuda:
         value = insert_call(_CAST, value, before=node, **conversion)
+    awaited = awaited or _is_rearranged_on_the_host(spelling)
     value = insert_call(ops.transfer, value, result.device, spelling.non_blocking, pin, awaited, before=node)
     if conversion and result.is_cuda:
         value = insert_call(_CAST, value, before=node, **conversion)
     return value
+
+
+def _is_rearranged_on_the_host(spelling: Spelling) -> bool:
+    """Eager is then done with the source of an async upload when it returns. We rearrange on the GPU."""
+    source, result = compiled_layout(spelling.source), traced_layout(spelling.result_value)
+    if not (spelling.non_blocking and spelling.result_value.is_cuda and source and result):
+        return False
+    return bool(source.dense and not source.contiguous and source.strides != result.strides)
 
 
 def _lower_move(spelling: Spelling) -> None:
@@ -183,6 +197,16 @@ def _fold_pins(graph: fx.Graph) -> None:
                 continue  # the pinned copy is what lets the host overwrite the source at once
             upload.update_arg(3, True)
             replace(pin, source)
+
+
+def _finish_last_kernel(last: fx.Node, device: torch.device, streams: Streams) -> None:
+    """Eager's blocking upload is whole when it returns, so another stream may read it with no wait."""
+    if last.target in (ops.transfer, ops.transfer_):
+        return
+    following = last.next
+    insert_call(ops.sync, "synchronize", streams.handle_at(last, device), None, before=following, like=last)
+    for target in written_by(last):
+        insert_call(ops.keep_alive, target, before=following, like=last)
 
 
 def _hold_cast_sources(lowered: list[fx.Node]) -> None:

@@ -98,11 +98,11 @@ class RecordStreams(Pass):
         if races or has_late_write_back or is_backward(graph):
             stream_order.join_all(graph)
         analysis = StreamAnalysis(graph)
+        loans = list(analysis.loans(trust_blocking_ops=False))
         if is_backward(graph):
             # Holding what it lends until its one join would keep all the activations.
-            yield from self._secure([loan._replace(join=None) for loan in analysis.loans()])
-        else:
-            yield from self._secure(list(analysis.loans()))
+            loans = [loan._replace(join=None) for loan in loans]
+        yield from self._secure(loans)
         stream_order.hand_results_to_the_caller(graph, analysis)
         if first := stream_order.switch_streams(graph):
             stock = (

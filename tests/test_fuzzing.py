@@ -109,6 +109,26 @@ FOUND = {
     "a download filled again, and copied to an input": case(
         "t = d1.cpu(); h1.copy_(t); h1[1:3].copy_(d1[:2], ASYNC)"
     ),
+    "an upload, partly filled and then read": case(
+        "t = (p0 @ p0).to('cuda', ASYNC); t[1:3].copy_(h0[:2], ASYNC); u = 1 - t", "t u"
+    ),
+    "an input filled from a pinned one, and uploaded": case("h0.copy_(p0); t = h0.to('cuda', ASYNC)", "t"),
+    "an upload that transposes": case("t = torch.empty_like(d0).copy_(p1.t(), ASYNC) @ d0 @ d0", "t"),
+    "an upload that transposes, and its source overwritten": case(
+        "t = torch.empty_like(d0).copy_(p1.t(), ASYNC); p1.neg_()", "t"
+    ),
+    "a side stream's tensor, filled by a blocking upload": case(
+        ON_THE_SIDE.format("a = d1 + 1", "pass") + "; a[1:3].copy_(h0[:2]); t = -a; u = t.cpu()", "t"
+    ),
+    "a side stream's trained tensor, filled by a blocking upload": case(
+        ON_THE_SIDE.format("a = d1 + 1", "pass") + "; a.copy_(h0)", trained=("d1",)
+    ),
+    "a blocking upload that casts on a side stream, read with no wait": case(
+        ON_THE_SIDE.format("a = h0.to('cuda', torch.float64)", "t = a + 1"), "a t"
+    ),
+    "a side stream's tensor, held only by a dead blocking upload": case(
+        ON_THE_SIDE.format("a = d1.long()", "pass") + "; t = a + 1; u = p0.cuda()[:0].add_(1)", "t"
+    ),
     "an early upload, downloaded": case("t = h0.cuda().reshape(-1).to('cpu', ASYNC)", "t"),
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False

@@ -11,8 +11,9 @@ from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fxpasses.analysis.aliases import is_view, storage_owners
+from fxpasses.analysis.effects import written_by
 from fxpasses.analysis.layout import traced_layout
-from fxpasses.analysis.nodes import argument, value_of
+from fxpasses.analysis.nodes import argument, op_name, value_of
 from fxpasses.analysis.torch_internals import expression_of
 from fxpasses.analysis.transfers import is_host_wait
 
@@ -21,6 +22,9 @@ from .torch_ordering import call_in_order
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
 _sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+# For each graph, the nodes whose memory it writes to.
+_overwritten: WeakKeyDictionary[fx.Graph, set[str]] = WeakKeyDictionary()
+_USERS_KERNEL = "triton_kernel_wrapper_mutation"
 
 
 def _packed(source: Any) -> Any:
@@ -75,6 +79,25 @@ def _start(
     return target
 
 
+def _keep_under_its_alias(target: Any) -> None:
+    """Once a wait's result is written to, Inductor forgets that it shares the target's memory."""
+    node = V.graph.current_node
+    if node.graph not in _overwritten:
+        _overwritten[node.graph] = _names_of_overwritten(node.graph)
+    if node.name in _overwritten[node.graph]:
+        V.graph.never_reuse_buffers.add(target.get_name())
+
+
+def _names_of_overwritten(graph: fx.Graph) -> set[str]:
+    owners = storage_owners(graph)
+    written = {
+        owners[target]
+        for node in graph.nodes
+        for target in (node.all_input_nodes if op_name(node) == _USERS_KERNEL else written_by(node))
+    }
+    return {node.name for node in graph.nodes if owners[node] in written}
+
+
 def _own_allocation(target: Any) -> None:
     V.graph.unaligned_buffers.discard(target.get_name())
     # A Triton kernel needs the device guard that Inductor opens for the devices it knows of.
@@ -91,12 +114,14 @@ def _finish(target: Any, is_plain_copy: bool, on_host: bool) -> Any:
         return _wait_on_host(target, target.get_device()) if on_host else target
     source = _sources[V.graph][target.get_name()]
     waited = call_in_order(ops.wait_transfer, target, source, on_host, blocks_the_host=on_host)
+    _keep_under_its_alias(target)
     _own_allocation(waited)
     return waited
 
 
 def _wait_on_host(target: Any, device: torch.device) -> Any:
     waited = call_in_order(ops.wait_on_host, target, device, blocks_the_host=True)
+    _keep_under_its_alias(target)
     if isinstance(V.graph.try_get_buffer(target.get_name()), ir.DeviceCopy):
         _own_allocation(waited)
     return waited
