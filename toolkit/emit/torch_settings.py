@@ -15,6 +15,8 @@ _SETTINGS = {
     "autotune_local_cache": False,
     "autotune_remote_cache": False,
     "benchmark_harness": False,
+    # Worker processes would compile each Triton kernel, for nobody.
+    "compile_threads": 1,
     # These two run kernels at compile time.
     "shape_padding": False,
     "joint_graph_constant_folding": False,
