@@ -56,6 +56,8 @@ def train_with_ddp(backend, views, memory_format):
 
 
 def ddp():
+    # A hit brings other guards than a compile does, and one rank may hit what the other has just stored.
+    torch._inductor.config.fx_graph_cache = False
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1000
     found = {b: train_with_ddp(b, False, torch.channels_last) for b in ("inductor", "fxpasses")}
     found["views"] = train_with_ddp("fxpasses", True, torch.contiguous_format)
