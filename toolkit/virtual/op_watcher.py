@@ -87,7 +87,9 @@ class OpWatcher(TorchDispatchMode):
             return NotImplemented  # a tensor subclass unwraps itself first
         behaviour = _behaviour_of(op)
         if behaviour.inner_kernel is not None:
-            with pushed(self) if op.namespace == "aten" else self.observed():
+            # A factory such as `prims.iota` has been placed already, and is now told "cpu".
+            is_placed = op.namespace == "aten" or self.machine.thread.ambient_is_explicit
+            with pushed(self) if is_placed else self.observed():
                 return behaviour.inner_kernel(*args, **kwargs)
         with without_function_modes():
             if behaviour.touches_memory:

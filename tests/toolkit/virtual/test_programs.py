@@ -76,6 +76,9 @@ def test_inference(gpu, mode):
         lambda d: torch.ones(2).type_as(d),
         lambda d: torch.ones(2).to(d, True, True),
         lambda d: torch.ones(2).cuda(1),
+        lambda d: torch.ops.prims.iota.default(
+            2, start=0, step=1, dtype=torch.int64, device=d.device, requires_grad=False
+        ),
         lambda d: d.new_tensor([1, 2]),
         lambda d: d.new_zeros(2),
         lambda d: d[[0, 1]],
