@@ -120,10 +120,12 @@ def _transfer(spelling: Spelling, *, awaited: bool = False, pin: bool = False, *
 
 def _is_rearranged_on_the_host(spelling: Spelling) -> bool:
     """Eager is then done with the source of an async upload when it returns. We rearrange on the GPU."""
-    source, result = compiled_layout(spelling.source), traced_layout(spelling.result_value)
-    if not (spelling.non_blocking and spelling.result_value.is_cuda and source and result):
+    if not (spelling.non_blocking and spelling.result_value.is_cuda):
         return False
-    return bool(source.dense and not source.contiguous and source.strides != result.strides)
+    source, result = compiled_layout(spelling.source), traced_layout(spelling.result_value)
+    if not (source and result and source.strides != result.strides):
+        return False
+    return bool(source.dense and not source.contiguous)
 
 
 def _lower_move(spelling: Spelling) -> None:

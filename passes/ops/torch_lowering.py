@@ -89,6 +89,7 @@ def _keep_under_its_alias(target: Any) -> None:
 
 
 def _names_of_overwritten(graph: fx.Graph) -> set[str]:
+    """Narrower than `possibly_written`: a weight that a custom op only reads must still be freed."""
     owners = storage_owners(graph)
     written = {
         owners[target]

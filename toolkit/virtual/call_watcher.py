@@ -145,13 +145,11 @@ class CallWatcher(TorchFunctionMode):
         """Seeing two CPU tensors, torch would assign through `masked_fill_`, which takes no host mask."""
         if isinstance(index, tuple):
             return tuple(self._with_masks_uploaded(part, target) for part in index)
-        is_mask, place = (
-            isinstance(index, Tensor) and index.dtype == torch.bool,
-            self.machine.device_of(target),
-        )
-        if is_mask and place is not None and self.machine.device_of(index) is None:
-            return self._cuda(index.clone(), place, non_blocking=True)
-        return index
+        is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+        if not is_mask or self.machine.device_of(index) is not None:
+            return index
+        place = self.machine.device_of(target)
+        return index if place is None else self._cuda(index.clone(), place, non_blocking=True)
 
     def _place(self, device: Any) -> int | None:
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
