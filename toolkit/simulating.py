@@ -18,11 +18,15 @@ from .card.usage import summary
 class Simulation:
     """Processes that are started with `environment` run on the card, and so do their children."""
 
-    def __init__(self, card: str, devices: int, is_timing: bool, usage_folder: Path) -> None:
+    def __init__(
+        self, card: str, devices: int, is_timing: bool, usage_folder: Path, trace: Path | None = None
+    ) -> None:
         if not 1 <= devices <= MAX_DEVICES:
             raise ValueError(f"--devices must be from 1 to {MAX_DEVICES}, not {devices}")
         self._card, self._usage_folder = load_card(card), usage_folder
-        self.environment = environment_for(dataclasses.asdict(self._card), devices, is_timing, usage_folder)
+        self.environment = environment_for(
+            dataclasses.asdict(self._card), devices, is_timing, usage_folder, trace
+        )
 
     def run_python(self, arguments: Sequence[str], **options: Any) -> subprocess.CompletedProcess[Any]:
         """`options` are those of `subprocess.run`."""

@@ -3,6 +3,8 @@
 import linecache
 import re
 import sys
+import tokenize
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,14 @@ class SourceLine:
     @property
     def code(self) -> str:
         return linecache.getline(self.filename, self.lineno).strip()
+
+    @property
+    def comment(self) -> str:
+        tokens = tokenize.generate_tokens(iter([self.code]).__next__)
+        # The line may be part of a longer statement.
+        with suppress(tokenize.TokenError):
+            return next((token.string for token in tokens if token.type == tokenize.COMMENT), "")
+        return ""
 
     @property
     def place(self) -> str:

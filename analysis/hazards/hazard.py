@@ -1,5 +1,6 @@
-"""What the static analysis and the virtual GPU report."""
+"""What the static analysis and the checker report."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ from fxpasses.analysis.graph.source_lines import SourceLine
 
 HazardKind = Literal["race", "host-race", "use-after-free"]
 
+_SILENCER = re.compile(r"#\s*fxpasses\s*:\s*ignore\b\s*(?:\[([^]]*)\])?", re.IGNORECASE)
 _MEANINGS = {
     "race": "two streams touch the same bytes, one writes, and nothing orders them",
     "host-race": "the host touches pinned memory while a copy of it is in flight",
@@ -22,6 +24,12 @@ class Hazard:
     first: SourceLine
     second: SourceLine
     fix: str
+
+    @property
+    def is_silenced(self) -> bool:
+        """By `# fxpasses: ignore`, or `# fxpasses: ignore[race, host-race]`, on either line."""
+        marks = filter(None, (_SILENCER.search(line.comment) for line in (self.first, self.second)))
+        return any(mark[1] is None or self.kind in re.split(r"[\s,]+", mark[1].lower()) for mark in marks)
 
     def __str__(self) -> str:
         return (
@@ -39,4 +47,6 @@ def host_wait_fix(waited: object) -> str:
 
 
 def record_fix(user: object, owner: object) -> str:
-    return f"call record_stream with {user} on the tensor, or make {owner} wait for {user} before the free"
+    return (
+        f"call record_stream with {user} on the tensor, or make {owner} wait for {user} before it allocates"
+    )

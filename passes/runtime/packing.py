@@ -59,7 +59,7 @@ def _must_upload_each(
         return True
     # A download into a pinned source may still be queued, which an upload on the stream would follow.
     stream = torch.accelerator.current_stream(gpu.index)
-    if are_ready or streams.is_idle(stream) or not any(map(torch.Tensor.is_pinned, sources)):
+    if are_ready or stream.query() or not any(map(torch.Tensor.is_pinned, sources)):
         return False
     if not may_upload:
         stream.synchronize()

@@ -58,11 +58,6 @@ def current(stream: torch.Stream) -> Iterator[None]:
         make_current(before)
 
 
-def is_idle(stream: torch.Stream) -> bool:
-    """The virtual GPU, whose `query` always says yes, answers this from what the host has waited for."""
-    return stream.query()
-
-
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured on the caller's stream."""
     with torch.accelerator.device_index(device.index):

@@ -1,5 +1,6 @@
 """Builds the card's native libraries into the user's cache, on first use."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -17,11 +18,11 @@ import torch
 from .errors import CardError
 
 NATIVE = Path(__file__).with_name("native")
-DRIVER, TIMED_OPS = "libcuda.so.1", "libtimed_ops.so"
+DRIVER = "libcuda.so.1"
 # The other names under which torch and Triton look for what the driver holds.
 _ALIASES = ("libcuda.so", "libnvidia-ml.so.1")
 
-_CUDA_NOT_SUPPORTED, _CUBLAS_NOT_SUPPORTED, _CUPTI_NOT_SUPPORTED = 801, 15, 27
+_CUDA_NOT_SUPPORTED, _CUBLAS_NOT_SUPPORTED, _CUPTI_NOT_SUPPORTED, _NCCL_INTERNAL_ERROR = 801, 15, 27, 3
 # The call by which torch first reaches each library that the card lacks, with that library's error code.
 _OTHER_LIBRARIES = {
     "cudnnCreate": 3000,
@@ -33,10 +34,6 @@ _OTHER_LIBRARIES = {
     "nvmlDeviceGetNvLinkRemoteDeviceType": 3,
     "nvmlDeviceGetNvLinkRemotePciInfo_v2": 3,
     "nvmlSystemGetCudaDriverVersion_v2": 3,
-    "ncclGetUniqueId": 3,
-    "ncclCommInitAll": 3,
-    "ncclCommInitRank": 3,
-    "ncclCommInitRankConfig": 3,
 }
 
 
@@ -51,7 +48,12 @@ def driver_library(flags: Sequence[str] = ()) -> Path:
 
 def timed_ops_library(flags: Sequence[str] = ()) -> Path:
     """What tells the card the size of each of torch's kernels. Only timing needs it."""
-    return _built(TIMED_OPS, _build_timed_ops, flags)
+    return _built("libtimed_ops.so", functools.partial(_build_with_torch, "timed_ops.cpp"), flags)
+
+
+def allocations_library(flags: Sequence[str] = ()) -> Path:
+    """What tells the card of each tensor's block. Only checking needs it."""
+    return _built("liballocations.so", functools.partial(_build_with_torch, "allocations.cpp"), flags)
 
 
 def _built(name: str, build: Callable[[Path, Sequence[str]], None], flags: Sequence[str]) -> Path:
@@ -112,6 +114,10 @@ def _stubs(cuda_declarations: str, header_folders: list[Path]) -> str:
     cuda_calls = re.findall(r"\b(?:cudaError_t|CUresult)\s+(cu\w+)\s*\(", cuda_declarations)
     codes = dict.fromkeys(cuda_calls, _CUDA_NOT_SUPPORTED) | _OTHER_LIBRARIES
     codes |= dict.fromkeys(declared("cublas*.h", r"cublasStatus_t\s+CUBLASWINAPI"), _CUBLAS_NOT_SUPPORTED)
+    nccl_calls = set(declared("nccl.h", "ncclResult_t")) - {"ncclGetVersion"}
+    codes |= dict.fromkeys(
+        sorted(name for name in nccl_calls if name.startswith("nccl")), _NCCL_INTERNAL_ERROR
+    )
     # The profiler's library crashes on any driver but NVIDIA's, so none of its calls may be reached.
     codes |= dict.fromkeys(declared("cupti*.h", r"CUptiResult\s+CUPTIAPI"), _CUPTI_NOT_SUPPORTED)
     shown = {name: "CUPTI, so the profiler sees no GPU work" for name in codes if name.startswith("cupti")}
@@ -123,12 +129,12 @@ def _stubs(cuda_declarations: str, header_folders: list[Path]) -> str:
     return "\n".join(['extern "C" {', "void card_lacks(const char*, int);", *definitions, "}\n"])
 
 
-def _build_timed_ops(library: Path, flags: Sequence[str]) -> None:
+def _build_with_torch(source: str, library: Path, flags: Sequence[str]) -> None:
     root = Path(torch.__file__).parent
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
-    linking = [f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"]
-    source = NATIVE / "torch" / "timed_ops.cpp"
-    _compile(source, "-O1", "-shared", abi, f"-isystem{root / 'include'}", *flags, *linking, "-o", library)
+    includes = [f"-isystem{folder}" for folder in (root / "include", *_cuda_header_folders())]
+    linking = [f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10", "-lc10_cuda"]
+    _compile(NATIVE / "torch" / source, "-O1", "-shared", abi, *includes, *flags, *linking, "-o", library)
 
 
 def _cuda_header_folders() -> list[Path]:

@@ -12,6 +12,7 @@ quick = ctypes.PyDLL("libcuda.so.1")
 library.card_submit_kernel.argtypes = (c_void_p, c_int64)
 library.card_await_kernel.restype = c_int64
 library.card_launch.argtypes = (c_void_p, c_char_p)
+library.card_run_queued.argtypes = (c_void_p,)
 quick.card_finish_kernel.argtypes = (c_char_p,)
 quick.card_pop_dropped_kernel.restype = c_int64
 quick.card_is_mapped.argtypes = (c_void_p,)

@@ -5,17 +5,28 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from .building import cache_folder, driver_library, timed_ops_library
+from .building import allocations_library, cache_folder, driver_library, timed_ops_library
 
 MAX_DEVICES = 16
 
 
 def environment_for(
-    figures: Mapping[str, object], devices: int, is_timing: bool, usage_folder: Path
+    figures: Mapping[str, object], devices: int, is_timing: bool, usage_folder: Path, trace: Path | None
 ) -> dict[str, str]:
-    """This process's environment with the card's added. `figures` are the fields of a `Card`."""
+    """This process's environment with the card's added. `figures` are the fields of a `Card`.
+
+    `trace` is the socket on which a checker listens, if one does.
+    """
     driver, mode = driver_library(), "timing" if is_timing else "computing"
-    settings = {**figures, "devices": devices, "mode": mode, "usage_folder": usage_folder}
+    settings = {
+        **figures,
+        "devices": devices,
+        "mode": mode,
+        "usage_folder": usage_folder,
+        "trace": trace or "",
+    }
+    if trace:
+        settings["allocations"] = allocations_library()
     if is_timing:
         settings["timed_ops"] = timed_ops_library()
     # Inductor's keys do not say which mode made an entry, and a real GPU must never load one of ours.

@@ -2,29 +2,34 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from . import torch_trace
 from .errors import UnsupportedError
+from .generators import drawing_from
 from .torch_cuda_only import FORMULAS
 from .torch_memory import DeviceTensor, map_values, values_in
+from .torch_op_accesses import written_arguments
 
 # CUDA does these in float32 whatever the inputs. The CPU's 16-bit kernels are slow, or keep other types.
 _IN_FLOAT32 = re.compile(r"mm(_|$)|mv_?$|dot$|conv|_norm|softmax|attention|_cell")
 _WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
-def compute(op: OpOverload, queued: dict[str, Any], seed: Callable[[], int] | None, targets: Any) -> Any:
+def compute(
+    op: OpOverload, queued: dict[str, Any], seed: Callable[[], int] | None, line: int, targets: Any
+) -> Any:
     """Updates the arguments that the op writes, and stores its results in `targets`, if those are given."""
-    arguments = map_values(DeviceTensor, DeviceTensor.on_host, queued)
+    arguments, targets = map_values(DeviceTensor, DeviceTensor.on_host, (queued, targets))
     arguments |= {name: None for name in ("generator", "device") if name in arguments}
-    with _seeded(seed):
+    with drawing_from(torch.Generator().manual_seed(seed())) if seed else contextlib.nullcontext():
         results = _results(op, arguments)
-    if targets is not None:
-        _store(results, map_values(DeviceTensor, DeviceTensor.on_host, targets))
+    _store(results, targets)
+    torch_trace.note_op(line, op, arguments, targets)
     return results
 
 
@@ -50,10 +55,8 @@ def _call(op: OpOverload, arguments: dict[str, Any], convert: Callable[[torch.Te
     # The CPU's kernel may resize an `out`, which the card's memory does not allow.
     given |= {a.name: map_values(torch.Tensor, torch.clone, given[a.name]) for a in schema if a.is_out}
     results = _kernel(op)(**given)
-    for argument in schema:
-        # Batch norms update their running statistics without saying so.
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
-            _store(given.get(argument.name), arguments.get(argument.name))
+    for _, name in written_arguments(op):
+        _store(given.get(name), arguments.get(name))
     return results
 
 
@@ -74,17 +77,3 @@ def _store(value: Any, target: Any) -> None:
         is_same_size = value.numel() == target.numel()
         if is_same_size and value.data_ptr() != target.data_ptr():
             target.copy_(value.reshape(target.shape))
-
-
-@contextlib.contextmanager
-def _seeded(seed: Callable[[], int] | None) -> Iterator[None]:
-    """Some random ops take no generator, so the host's is borrowed and then put back."""
-    if seed is None:
-        yield
-        return
-    state = torch.default_generator.get_state()
-    torch.default_generator.manual_seed(seed())
-    try:
-        yield
-    finally:
-        torch.default_generator.set_state(state)

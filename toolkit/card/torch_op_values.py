@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch._ops import OpOverload
 
-from . import kernel_thread
+from . import kernel_thread, torch_trace
 from .driver import quick
 from .torch_cpu_kernels import compute
 from .torch_frames import hidden_from_dynamo
@@ -87,7 +87,8 @@ def _run_op(op: OpOverload, on_cuda: Callable[[], Any], arguments: dict[str, Any
         device = _device_of(arguments, results)
         inputs, seed = _as_queued(arguments), _seed(op, arguments, device)
         targets = map_values(torch.Tensor, lambda t: DeviceTensor.of(t) if t.is_cuda else None, results)
-        _submit(device, op.name(), functools.partial(compute, op, inputs, seed, targets))
+        line = torch_trace.current_line()
+        _submit(device, op.name(), functools.partial(compute, op, inputs, seed, line, targets))
     return results
 
 
@@ -95,10 +96,11 @@ def _run_at_once(op: OpOverload, arguments: dict[str, Any]) -> Any:
     """For an op that reads values back, such as `nonzero`, or that needs a library which the card lacks."""
     device, outcome = _device_of(arguments, None), []
     inputs, seed = _as_queued(arguments), _seed(op, arguments, device)
+    line = torch_trace.current_line()
 
     def compute_and_keep() -> None:
         try:
-            outcome.append(compute(op, inputs, seed, None))
+            outcome.append(compute(op, inputs, seed, line, None))
         except Exception as error:
             outcome.append(error)
 
@@ -107,7 +109,10 @@ def _run_at_once(op: OpOverload, arguments: dict[str, Any]) -> Any:
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     values = outcome[0] if len(op._schema.returns) > 1 else (outcome[0],)
-    placed = [_placed(op, arguments, *pair, device) for pair in zip(op._schema.returns, values, strict=False)]
+    with torch_trace.own_copies():
+        placed = [
+            _placed(op, arguments, *pair, device) for pair in zip(op._schema.returns, values, strict=False)
+        ]
     return tuple(placed) if len(placed) > 1 else next(iter(placed), None)
 
 
@@ -175,7 +180,8 @@ def _copy(op: OpOverload, on_cuda: Callable[[], Any], arguments: dict[str, Any])
         and target.is_contiguous()
     )
     if is_plain or not (source.is_cuda and target.is_cuda):
-        return on_cuda()
+        with torch_trace.programs_copy(target, source, arguments.get("non_blocking", False)):
+            return on_cuda()
     # Between two GPUs it would launch a kernel itself.
     packed = torch.empty(target.shape, dtype=target.dtype, device=source.device).copy_(source)
     return target.copy_(packed.to(target.device))

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch._ops import OpOverload
 
-from . import torch_cudnn, torch_nccl, torch_op_values
+from . import torch_cudnn, torch_nccl, torch_op_values, torch_trace
 from .environment import current_mode
 
 # These allocate or describe memory, and must act at once.
@@ -38,7 +38,9 @@ def _library(namespace: str) -> torch.library.Library:
 
 def fit_torch(module: ModuleType) -> None:
     torch_cudnn.switch_off()
-    torch_nccl.avoid_within_one_process()
+    torch_nccl.stand_in()
+    if torch_trace.IS_ON:
+        torch.cuda._lazy_call(torch_trace.start)
     torch.cuda._lazy_call(_replace_aten)
 
 

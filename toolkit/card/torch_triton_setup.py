@@ -121,22 +121,32 @@ def _computing_users(run: Callable[..., Any]) -> Callable[..., Any]:
 def _submit(stream: int, launch: Any, args: Iterable[Any]) -> None:
     import torch
 
-    from . import kernel_thread
+    from . import kernel_thread, torch_trace
+    from .footprints import Footprints
     from .triton_interpreter import interpret
 
-    name = launch.function.__name__
-    if any(
-        isinstance(arg, torch.Tensor) and arg.numel() and not arg.is_cuda and not arg.is_pinned()
-        for arg in args
-    ):
+    name, line = launch.function.__name__, torch_trace.current_line()
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
+    if any(not tensor.is_cuda and not tensor.is_pinned() for tensor in tensors):
         raise ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?), in {name}")
-    kernel_thread.submit(stream, name, functools.partial(interpret, launch, _check_addresses))
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages] if torch_trace.IS_ON else []
+
+    def compute() -> None:
+        footprints = Footprints(spans)
+
+        def touch(addresses: Any, itemsize: int, is_write: bool) -> None:
+            if not footprints.touch(addresses, itemsize, is_write):
+                _check_addresses(addresses)
+
+        interpret(launch, touch)
+        torch_trace.note_kernel(line, (extent for _, extent in footprints.extents()))
+
+    kernel_thread.submit(stream, name, compute)
 
 
-def _check_addresses(addresses: Any, itemsize: int, is_write: bool) -> None:
+def _check_addresses(addresses: Any) -> None:
     from .driver import quick
 
-    if addresses.size and not all(
-        quick.card_is_mapped(int(end)) for end in (addresses.min(), addresses.max())
-    ):
+    if not all(quick.card_is_mapped(int(end)) for end in (addresses.min(), addresses.max())):
         raise IndexError("an illegal memory access was encountered")

@@ -9,7 +9,7 @@ from fxpasses.analysis.cost.cards import CARD_NAMES, DEFAULT_CARD
 from fxpasses.emulator.cards import ARCH_NAMES
 
 from .calibrating import calibrate_to
-from .checking import check_script
+from .checking import check
 from .demo import demo_model
 from .emitting import emit_and_report, load_factory
 from .errors import CommandError
@@ -22,11 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         if args.command == "check":
-            # `--json` is ours on either side of the script's name, up to a `--`.
-            split = args.script.index("--") if "--" in args.script else len(args.script)
-            ours, rest = args.script[:split], args.script[split + 1 :]
-            command = [word for word in ours if word != "--json"] + rest
-            return check_script(command, args.devices, args.json or "--json" in ours)
+            return check(args.script, args.module, args.card, args.devices, args.max_seconds, args.json)
         if args.command == "simulate":
             return simulate(args.script, args.module, args.card, args.devices, args.time)
         if args.command == "calibrate":
@@ -64,10 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--out", type=Path, default=Path("fxpasses-out"), help="default: %(default)s")
         command.add_argument("--arch", default="sm_90", help=f"{', '.join(ARCH_NAMES)}; default: %(default)s")
         command.add_argument("--no-check", action="store_true", help="do not run the program against eager")
-    check = commands.add_parser("check", help="run a script under the virtual GPU and list its hazards")
-    check.add_argument("--json", action="store_true", help="print a JSON report; the script prints to stderr")
-    check.add_argument("--devices", type=int, default=1, help="default: %(default)s")
-    check.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args]")
+    _add_check(commands.add_parser("check", help="run any CUDA program, and list its hazards and slow lines"))
     _add_simulate(commands.add_parser("simulate", help="run any CUDA program on a simulated card"))
     calibrate = commands.add_parser("calibrate", help="measure this GPU for the cost model")
     calibrate.add_argument(
@@ -76,15 +69,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_check(command: argparse.ArgumentParser) -> None:
+    command.usage = (
+        "%(prog)s [--json] [--card NAME] [--devices N] [--max-seconds S] (script.py | -m module) [args]"
+    )
+    command.add_argument(
+        "--json", action="store_true", help="print a JSON report; the script prints to stderr"
+    )
+    command.add_argument(
+        "--max-seconds", type=float, metavar="S", help="then stop, and report what was found"
+    )
+    _add_program(command)
+
+
 def _add_simulate(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s [--card NAME] [--devices N] [--time] (script.py | -m module) [args]"
-    command.add_argument(
-        "--card",
-        default=DEFAULT_CARD,
-        metavar="NAME",
-        help=f"{', '.join(CARD_NAMES)}, or a file from `fxpasses calibrate`; default: %(default)s",
-    )
-    command.add_argument("--devices", type=int, default=1, metavar="N", help="default: %(default)s")
     command.add_argument("--time", action="store_true", help="compute no values, and take the card's time")
+    _add_program(command)
+
+
+def _add_program(command: argparse.ArgumentParser) -> None:
+    _add_card(command, DEFAULT_CARD)
+    command.add_argument("--devices", type=int, default=1, metavar="N", help="default: %(default)s")
     command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     command.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+
+
+def _add_card(command: argparse.ArgumentParser, default: str | None) -> None:
+    text = f"{', '.join(CARD_NAMES)}, or a file from `fxpasses calibrate`; default: {DEFAULT_CARD}"
+    command.add_argument("--card", default=default, metavar="NAME", help=text)

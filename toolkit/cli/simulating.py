@@ -17,7 +17,7 @@ _KILLED = 128
 
 def simulate(script: list[str], module: list[str] | None, card: str, devices: int, is_timing: bool) -> int:
     """Returns the program's own exit status."""
-    arguments = _python_arguments(script, module)
+    arguments = python_arguments(script, module)
     with ExitStack() as stack:
         try:
             card_in_use = stack.enter_context(simulation(card, devices, is_timing))
@@ -31,7 +31,7 @@ def simulate(script: list[str], module: list[str] | None, card: str, devices: in
     return status if status >= 0 else _KILLED - status
 
 
-def _python_arguments(script: list[str], module: list[str] | None) -> list[str]:
+def python_arguments(script: list[str], module: list[str] | None) -> list[str]:
     if module:
         return ["-m", *module, *script]
     script = script[1:] if script[:1] == ["--"] else script

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
-from .blocks import Block
+from fxpasses.analysis.hazards.blocks import Block
+from fxpasses.analysis.hazards.clocks import Clock, Lane
+
 from .machine import Machine
-from .timeline import Clock, Lane
 
 Gradients = Sequence[torch.Tensor | None]
 

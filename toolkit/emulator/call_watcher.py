@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from .copies import CopyEngine
 from .machine import Machine, NotModelledError
 from .op_watcher import tensors_in
 from .streams import lane_of
+from .torch_autocast import cuda_autocast
 from .torch_hooks import (
+    default_device_for,
     is_faking,
     overrides_dispatch,
     parse_to_arguments,
@@ -60,8 +62,7 @@ class _Crossing(torch.autograd.Function):
 
 
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, machine: Machine, engine: CopyEngine) -> None:
-        super().__init__()
+    def watch(self, machine: Machine, engine: CopyEngine) -> None:
         self.machine, self.engine = machine, engine
         self._handlers: dict[Any, Callable[..., Any]] = {
             _getter("device"): self.device_of,
@@ -107,6 +108,8 @@ class CallWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if handler := self._handlers.get(func):
             return handler(*args, **kwargs)
+        if kwargs.get("device") is None and (default := default_device_for(func)):
+            kwargs = kwargs | {"device": default}
         if func in _FROM_DATA:
             return self._from_data(func, args, kwargs)
         if kwargs.get("device") is not None or kwargs.get("pin_memory"):
@@ -120,7 +123,7 @@ class CallWatcher(TorchFunctionMode):
         outer, thread.ambient = thread.ambient, device
         try:
             if device is not None and torch.is_autocast_enabled("cuda"):
-                with torch.autocast("cpu", torch.get_autocast_dtype("cuda"), cache_enabled=False):
+                with cuda_autocast():
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
         finally:
@@ -187,7 +190,7 @@ class CallWatcher(TorchFunctionMode):
         device, pin = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
         if device is None and func is Tensor.new_tensor:
             device = self.device_of(args[0])
-        with self._placing_on(None):
+        with self._placing_on(None), without_function_modes() if default_device_for(func) else nullcontext():
             result = func(*args, **kwargs)
         if device is not None:
             was_leaf = result.is_leaf and not any(result is arg for arg in args)
@@ -300,7 +303,7 @@ class CallWatcher(TorchFunctionMode):
                 )
             tensor = self._to(tensor.detach(), "cpu")
         if block := self.machine.block_of(tensor):
-            block.exposed = True
+            self.engine.expose(tensor, block)
         return self._read(Tensor.numpy, tensor, force=force)
 
     def _array(self, tensor: Tensor, dtype: Any = None) -> Any:

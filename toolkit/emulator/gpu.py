@@ -2,20 +2,22 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 from fxpasses.analysis.graph.source_lines import SourceLine
 from fxpasses.analysis.hazards.hazard import Hazard
 from fxpasses.card.environment import MAX_DEVICES
+from fxpasses.card.patching import Patches
 from fxpasses.passes.runtime import copies, streams
 
 from . import torch_hooks
 from .call_watcher import CallWatcher
 from .copies import Copy, CopyEngine
-from .machine import Machine
+from .machine import WATCHED_THREADS, Machine
 from .op_watcher import OpWatcher
-from .streams import VirtualStream, lane_of
+from .streams import VirtualStream, generic
 from .torch_driver import patched, virtual_driver
 from .torch_offloading import offloading_patches
 
@@ -24,21 +26,24 @@ class VirtualGpu:
     """What a program did under `virtual_gpu`. It can be read inside the block and after it."""
 
     _open: ClassVar["VirtualGpu | None"] = None
+    # The same for every block, since a thread that one has started may work for the next.
+    _modes = (CallWatcher(), OpWatcher())
 
     def __init__(self, devices: int) -> None:
         self._machine = Machine(devices)
         self._engine = CopyEngine(self._machine)
-        self._modes = (
-            CallWatcher(self._machine, self._engine),
-            OpWatcher(self._machine, self._engine, self._observed),
-        )
+        self._modes[0].watch(self._machine, self._engine)
+        self._modes[1].watch(self._machine, self._engine, self._observed)
 
     @property
     def hazards(self) -> list[Hazard]:
-        """Each distinct hazard so far."""
-        if self._machine.is_open:
-            self._engine.check_numpy_writes()
-        return self._machine.hazards
+        """Each distinct hazard so far, but for the silenced ones."""
+        return [hazard for hazard in self._all_hazards() if not hazard.is_silenced]
+
+    @property
+    def silenced(self) -> list[Hazard]:
+        """Those with `# fxpasses: ignore` on one of their lines."""
+        return [hazard for hazard in self._all_hazards() if hazard.is_silenced]
 
     @property
     def copies(self) -> list[Copy]:
@@ -50,26 +55,41 @@ class VirtualGpu:
         """Each line at which the host waited for a device."""
         return self._machine.host_waits
 
+    def _all_hazards(self) -> list[Hazard]:
+        machine = self._machine
+        if machine.is_open:
+            self._engine.check_numpy_writes()
+        # The code around the block will go on allocating on the default streams.
+        defaults = [machine.lanes[device, 0] for device in range(machine.devices)]
+        return list(dict.fromkeys([*machine.hazards, *machine.hazards_of_allocating(defaults)]))
+
     def _observed(self) -> AbstractContextManager[None]:
         return torch_hooks.observed(*self._modes)
 
     def _unobserved(self) -> AbstractContextManager[None]:
         return torch_hooks.popped(*self._modes)
 
-    def _starting_observed(self, start: Callable[[threading.Thread], None]) -> Callable[..., None]:
-        """Modes belong to a thread, so each thread that the program starts must enter them itself."""
+    def _observing(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Modes belong to a thread, so each thread of the program must enter them itself."""
+
+        def run_observed(*args: Any, **kwargs: Any) -> Any:
+            WATCHED_THREADS.add(threading.current_thread())
+            with self._observed():
+                return run(*args, **kwargs)
+
+        return run_observed
+
+    def _thread_patches(self) -> Patches:
+        start, submit = threading.Thread.start, ThreadPoolExecutor.submit
 
         def start_observed(thread: threading.Thread) -> None:
-            run = thread.run
-
-            def run_observed() -> None:
-                with self._observed():
-                    run()
-
-            thread.run = run_observed  # type: ignore[method-assign]
+            thread.run = self._observing(thread.run)  # type: ignore[method-assign]
             start(thread)
 
-        return start_observed
+        def submit_observed(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return submit(pool, self._observing(job), *args, **kwargs)
+
+        return {threading.Thread: {"start": start_observed}, ThreadPoolExecutor: {"submit": submit_observed}}
 
 
 def open_gpu() -> VirtualGpu | None:
@@ -83,21 +103,20 @@ def opened(devices: int = 1) -> Iterator[VirtualGpu]:
         raise ValueError(f"devices must be a whole number from 1 to {MAX_DEVICES}, not {devices!r}")
     if open_gpu():
         raise RuntimeError("a virtual GPU is open already; a process can have one at a time")
+    WATCHED_THREADS.add(threading.current_thread())
     gpu = VirtualGpu(devices)
     patches: dict[Any, dict[str, Any]] = {
         VirtualGpu: {"_open": gpu},
         # A real GPU's streams and events mean nothing here, nor ours there.
         streams: {
             "_own_streams": {},
-            "is_idle": lambda stream: gpu._machine.has_host_seen(lane_of(gpu._machine, stream)),
-            "_new_stream": lambda device: VirtualStream.of(gpu._machine.new_lane(device)),
+            "_new_stream": lambda device: generic(VirtualStream.of(gpu._machine.new_lane(device))),
         },
         copies: {"_thread": copies.ThreadState()},
-        threading.Thread: {"start": gpu._starting_observed(threading.Thread.start)},
     }
     try:
         with (
-            patched(patches | offloading_patches(gpu._machine, gpu._observed)),
+            patched(patches | gpu._thread_patches() | offloading_patches(gpu._machine, gpu._observed)),
             virtual_driver(gpu._machine, gpu._observed),
             torch_hooks.pushed(*gpu._modes),
         ):

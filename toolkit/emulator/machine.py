@@ -1,40 +1,42 @@
-"""The ordering rules of CUDA and of torch's allocators, applied to each step as it is issued."""
+"""The checker's front end for the virtual GPU: its devices, its streams, and where each tensor lives."""
 
 import itertools
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 
 from fxpasses.analysis.graph.source_lines import SourceLine
-from fxpasses.analysis.hazards.hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
-from fxpasses.analysis.shapes.regions import Region, region_of
+from fxpasses.analysis.hazards.blocks import Access, Block
+from fxpasses.analysis.hazards.checker import Checker
+from fxpasses.analysis.hazards.clocks import Clock, Lane
+from fxpasses.analysis.shapes.regions import region_of
+from fxpasses.card.program_lines import program_line
 
-from .blocks import Block
-from .timeline import Clock, Lane, Step, calling_line, has_seen, join
 from .torch_hooks import next_autograd_number, storage_of
 
 POOL_SIZE = 32  # torch's streams for each device and priority
+WATCHED_THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _ids_outside_the_pools = itertools.count(1000)
-
-
-class Access(NamedTuple):
-    block: Block
-    region: Region
-    is_write: bool
 
 
 class NotModelledError(NotImplementedError):
     def __init__(self, what: str) -> None:
-        super().__init__(f"the virtual GPU does not model {what}")
+        super().__init__(
+            f"the virtual GPU does not model {what}; `fxpasses check` runs a script on a fuller one"
+        )
+
+
+def calling_line() -> SourceLine:
+    return SourceLine(*program_line())
 
 
 class ThreadState(threading.local):
     def __init__(self, default_lanes: tuple[Lane, ...]) -> None:
+        if threading.current_thread() not in WATCHED_THREADS:
+            raise NotModelledError("a thread that was started before it was opened")
         self.device = 0
         self.lanes = default_lanes
         # Which streams were current from which autograd node on.
@@ -45,37 +47,19 @@ class ThreadState(threading.local):
         self.ambient_is_explicit = False
 
 
-class Machine:
+class Machine(Checker):
     def __init__(self, devices: int) -> None:
+        super().__init__(calling_line)
         self.devices = devices
         self.lanes = {(device, 0): Lane(device, 0) for device in range(devices)}
         self.thread = ThreadState(tuple(self.lanes.values()))
-        self.host_clock: Clock = {}
+        self.generators = tuple(torch.Generator().manual_seed(torch.initial_seed()) for _ in range(devices))
         self.host_waits: list[SourceLine] = []
-        self.before_host_wait: Callable[[], None] = lambda: None
+        self.after_host_wait: Callable[[], None] = lambda: None
+        self.polls: Counter[object] = Counter()
         self.is_open = True
-        self._hazards: dict[tuple[str, SourceLine, SourceLine], Hazard] = {}
         self._blocks: dict[int, tuple[Block, weakref.ref]] = {}
-        self._frees: deque[tuple[Block, SourceLine]] = deque()
         self._pool_turns: dict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
-        self._lock = threading.RLock()
-
-    @property
-    def hazards(self) -> list[Hazard]:
-        with self._settled():
-            return list(self._hazards.values())
-
-    @contextmanager
-    def hazards_apart(self) -> Iterator[list[Hazard]]:
-        """Those of the block go to the list, and not among the others."""
-        found: list[Hazard] = []
-        with self._settled():
-            others, self._hazards = self._hazards, {}
-        try:
-            yield found
-        finally:
-            found += self.hazards
-            self._hazards = others
 
     def index_of(self, device: torch.device | int) -> int:
         index = device if isinstance(device, int) else device.index
@@ -104,25 +88,17 @@ class Machine:
             thread.lanes = (*thread.lanes[: lane.device], lane, *thread.lanes[lane.device + 1 :])
             thread.switches.append((next_autograd_number(), thread.lanes))
 
-    def snapshot(self, lane: Lane) -> Clock:
-        with self._settled():
-            return dict(lane.clock)
-
-    def wait(self, lane: Lane, clock: Clock) -> None:
-        with self._settled():
-            join(lane.clock, clock)
-
     def wait_on_host(self, *clocks: Clock) -> None:
-        self.before_host_wait()
-        with self._settled():
-            self.host_waits.append(calling_line())
-            for clock in clocks:
-                join(self.host_clock, clock)
+        self.host_waits.append(calling_line())
+        super().wait_on_host(*clocks)
 
-    def has_host_seen(self, lane: Lane) -> bool:
-        """Whether the host has waited for all that the lane has queued or waits for."""
-        with self._settled():
-            return all(has_seen(self.host_clock, other, step) for other, step in lane.clock.items())
+    def find_finished(self, *clocks: Clock) -> None:
+        super().find_finished(*clocks)
+        self.after_host_wait()
+
+    def allocated_bytes(self, device: int) -> int:
+        storages = (reference() for block, reference in list(self._blocks.values()) if block.device == device)
+        return sum(storage.nbytes() for storage in storages if storage is not None)
 
     def block_of(self, tensor: torch.Tensor) -> Block | None:
         """None for pageable host memory, which no stream ever touches later than the call."""
@@ -139,7 +115,7 @@ class Machine:
         if storage is None:
             raise NotModelledError(f"tensors of layout {tensor.layout}")
         owner = None if device is None else self.thread.lanes[device]
-        block, key = Block(owner, dict(owner.clock) if owner else {}), id(storage)
+        block, key = self.new_block(owner), id(storage)
         self._blocks[key] = (block, weakref.ref(storage, lambda _: self._release(key)))
         return block
 
@@ -151,9 +127,9 @@ class Machine:
         """A resized storage gives up its block and takes another, on the stream now current."""
         if entry := self._blocks.get(id(storage)):
             old, reference = entry
-            self._frees.append((old, calling_line()))
+            self.free(old, calling_line())
             owner = old.owner and self.thread.lanes[old.owner.device]
-            self._blocks[id(storage)] = (Block(owner, dict(owner.clock) if owner else {}), reference)
+            self._blocks[id(storage)] = (self.new_block(owner), reference)
 
     def accesses(self, reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor] = ()) -> list[Access]:
         return [
@@ -163,57 +139,7 @@ class Machine:
             if (block := self.block_of(tensor)) and tensor.numel()
         ]
 
-    def run(self, lane: Lane, accesses: list[Access]) -> Step:
-        """Queues one kernel or copy on `lane`."""
-        with self._settled():
-            join(lane.clock, self.host_clock)
-            step = lane.queue(calling_line())
-            for block, region, is_write in accesses:
-                for other, earlier in block.conflicts(region, is_write, lane.clock):
-                    block.raced = True
-                    self.report("race", earlier.line, step.line, wait_fix(lane, other))
-                if is_write and lane is not block.owner and not block.raced:
-                    self._check_first_write(block, lane, step)
-                block.remember(lane, region, is_write, step)
-            return step
-
-    def run_on_host(self, accesses: list[Access]) -> None:
-        with self._settled():
-            for block, region, is_write in accesses:
-                for lane, earlier in block.conflicts(region, is_write, self.host_clock):
-                    self.report("host-race", earlier.line, calling_line(), host_wait_fix(lane))
-
-    def report(self, kind: HazardKind, first: SourceLine, second: SourceLine, fix: str) -> None:
-        self._hazards.setdefault((kind, first, second), Hazard(kind, first, second, fix))
-
-    def _check_first_write(self, block: Block, lane: Lane, step: Step) -> None:
-        for other, earlier in block.inherited.items():
-            if not has_seen(lane.clock, other, earlier):
-                fix = f"{wait_fix(lane, block.owner)}, which allocated the tensor and may still use its block"
-                self.report("use-after-free", earlier.line, step.line, fix)
-
     def _release(self, key: int) -> None:
-        # The collector can call this in the middle of any step, so the check waits for the next one.
         block, _ = self._blocks.pop(key)
         if self.is_open and any(lane is not block.owner for lane, _ in block.histories):
-            self._frees.append((block, calling_line()))
-
-    @contextmanager
-    def _settled(self) -> Iterator[None]:
-        with self._lock:
-            while self._frees:
-                self._check_free(*self._frees.popleft())
-            yield
-
-    def _check_free(self, block: Block, line: SourceLine) -> None:
-        # The pinned allocator fences its own blocks, and a raced block's missing wait is known already.
-        if block.owner is None or block.raced:
-            return
-        uses = sorted(
-            ((h.latest(), lane) for (lane, _), h in block.histories.items()), key=lambda use: use[0].tick
-        )
-        # The allocator holds the block until each recorded stream gets past all that it has queued.
-        clocks = [self.host_clock, *(lane.clock for lane in (block.owner, *block.recorded_on))]
-        for lane, step in {lane: step for step, lane in uses}.items():
-            if not any(has_seen(clock, lane, step) for clock in clocks):
-                self.report("use-after-free", step.line, line, record_fix(lane, block.owner))
+            self.free(block, calling_line())

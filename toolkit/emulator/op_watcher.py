@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fxpasses.analysis.cuda_rules import hold_of, may_hold_the_host
+from fxpasses.card.generators import drawing_from
+from fxpasses.card.torch_op_accesses import touched_parts, written_arguments
 
 from .copies import CopyEngine
 from .cuda_results import AS_ON_CUDA
@@ -37,15 +39,13 @@ class _Behaviour:
     touches_memory: bool
     reads_inputs: bool
     may_hold_the_host: bool
+    is_random: bool
     written: tuple[tuple[int, str], ...]
 
 
 @functools.cache
 def _behaviour_of(op: OpOverload) -> _Behaviour:
-    name, arguments = op._schema.name.partition("::")[2], op._schema.arguments
-    written = [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
-    if name == "native_batch_norm":  # its schema leaves these out
-        written += [(3, "running_mean"), (4, "running_var")]
+    name = op._schema.name.partition("::")[2]
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     return _Behaviour(
         name=name,
@@ -53,7 +53,8 @@ def _behaviour_of(op: OpOverload) -> _Behaviour:
         touches_memory=not is_view and name not in _METADATA_ONLY,
         reads_inputs=not (name.endswith("_like") or name.startswith("new_")),
         may_hold_the_host=may_hold_the_host(name),
-        written=tuple(written),
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        written=written_arguments(op),
     )
 
 
@@ -68,10 +69,9 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 class OpWatcher(TorchDispatchMode):
-    def __init__(
+    def watch(
         self, machine: Machine, engine: CopyEngine, observed: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        super().__init__()
         self.machine, self.engine, self.observed = machine, engine, observed
 
     @classmethod
@@ -109,10 +109,17 @@ class OpWatcher(TorchDispatchMode):
         inputs = tensors_in((*args, *kwargs.values()))
         is_factory = not inputs or (thread.ambient_is_explicit and not behaviour.reads_inputs)
         device = thread.ambient if is_factory else self._common_device(behaviour, inputs, args)
-        result = op(*args, **kwargs)
+        with (
+            drawing_from(machine.generators[device])
+            if behaviour.is_random and device is not None
+            else nullcontext()
+        ):
+            result = op(*args, **kwargs)
 
         writes = tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in behaviour.written)
         reads = inputs if behaviour.reads_inputs else []
+        if any(map(machine.block_of, inputs[:1])):
+            reads, writes = touched_parts(op, args, reads, writes)
         if device is None:
             machine.run_on_host(machine.accesses(reads, writes))
             return result

@@ -4,10 +4,13 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from fxpasses.analysis.hazards.clocks import Clock, Lane
+
 from .machine import Machine, NotModelledError
-from .timeline import Clock, Lane
 
 CUDA_DEVICE_TYPE = 1
+# As on the simulated card: a loop around `query()` ends, but one call promises nothing.
+_POLLS_UNTIL_DONE = 16
 _Stream = torch.Stream
 _Event = torch.Event
 
@@ -16,12 +19,23 @@ class _OnTheOpenMachine:
     """Programs keep streams and events in globals, so these follow whichever virtual GPU is open."""
 
     open_machine: ClassVar[Machine | None] = None
+    # Whether torch would have made a `torch.Stream` or `torch.Event`, and not the one of `torch.cuda`.
+    is_generic = False
 
     @property
     def machine(self) -> Machine:
         if self.open_machine is None:
             raise RuntimeError("this stream or event was made by a virtual GPU, and none is open")
         return self.open_machine
+
+    def _poll(self, key: object, clock: Clock) -> bool:
+        polls = self.machine.polls
+        polls[key] += 1
+        if polls[key] >= _POLLS_UNTIL_DONE:
+            self.machine.find_finished(clock)
+        if is_done := self.machine.has_host_seen(clock):
+            del polls[key]
+        return is_done
 
 
 def bind(machine: Machine | None) -> None:
@@ -78,13 +92,16 @@ class VirtualStream(_OnTheOpenMachine, _Stream):
         return self.stream_id
 
     def wait_event(self, event: Any) -> None:
-        event.wait(self)
+        # A `torch.Stream` reads its own kind of event out of a `torch.cuda.Event`, and finds none.
+        if event.is_generic or not self.is_generic:
+            event.wait(self)
 
     def wait_stream(self, stream: torch.Stream) -> None:
         self.machine.wait(self.lane, lane_of(self.machine, stream).clock)
 
     def record_event(self, event: Any = None) -> Any:
-        event = VirtualEvent() if event is None else event
+        if event is None:
+            event = generic(VirtualEvent()) if self.is_generic else VirtualEvent()
         event.record(self)
         return event
 
@@ -92,9 +109,7 @@ class VirtualStream(_OnTheOpenMachine, _Stream):
         self.machine.wait_on_host(self.lane.clock)
 
     def query(self) -> bool:
-        """Always finished, which the program may then rely on."""
-        self.synchronize()
-        return True
+        return self._poll(self.lane, self.lane.clock)
 
     def is_capturing(self) -> bool:
         return False
@@ -142,6 +157,7 @@ class VirtualEvent(_OnTheOpenMachine, _Event):
             raise RuntimeError(
                 f"Event device {self._device} does not match recording stream's device {lane.device}."
             )
+        self.machine.polls.pop(id(self), None)
         self._clock, self._device = self.machine.snapshot(lane), lane.device
 
     def wait(self, stream: torch.Stream | None = None) -> None:
@@ -151,14 +167,18 @@ class VirtualEvent(_OnTheOpenMachine, _Event):
         self.machine.wait_on_host(self._clock)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return self._poll(id(self), self._clock)
 
     def elapsed_time(self, other: torch.Event) -> float:
         raise NotModelledError("time, so events have no elapsed_time")
 
     def __repr__(self) -> str:
         return "<virtual event>"
+
+
+def generic(made: Any) -> Any:
+    made.is_generic = True
+    return made
 
 
 def generic_class(real: type, virtual: type) -> type:
@@ -169,7 +189,7 @@ def generic_class(real: type, virtual: type) -> type:
             device = kwargs.get("device", args[0] if args else None)
             is_cuda = device is None or isinstance(device, int) or torch.device(device).type == "cuda"
             is_cuda = is_cuda and kwargs.get("device_type", CUDA_DEVICE_TYPE) == CUDA_DEVICE_TYPE
-            return (virtual if is_cuda and _OnTheOpenMachine.open_machine else real)(*args, **kwargs)
+            return generic(virtual(*args, **kwargs)) if is_cuda and open_machine() else real(*args, **kwargs)
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, real)

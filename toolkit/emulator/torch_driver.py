@@ -5,8 +5,10 @@ knows those functions by identity, still recognises them.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,9 +20,16 @@ from fxpasses.card.patching import Patches, patched
 from . import streams, torch_functions
 from .backward import on_forward_streams
 from .cards import CARDS
+from .generators import GENERATOR
 from .machine import Machine, NotModelledError
 from .streams import CUDA_DEVICE_TYPE, VirtualEvent, VirtualStream, lane_of
+from .torch_storages import storage_patches
 
+_MEMORY_STATISTICS = """
+    _cuda_memoryStats _cuda_hostMemoryStats _cuda_memorySnapshot _cuda_resetPeakMemoryStats
+    _cuda_resetAccumulatedMemoryStats _accelerator_isAllocatorInitialized _accelerator_resetPeakStats
+"""
+_BETWEEN_DEVICES = "_broadcast _broadcast_coalesced _broadcast_out _scatter _scatter_out _gather _gather_out"
 _GENERIC_STREAM = streams.generic_class(torch.Stream, VirtualStream)
 _GENERIC_EVENT = streams.generic_class(torch.Event, VirtualEvent)
 # Dynamo's own, which the virtual GPU replaces.
@@ -34,7 +43,12 @@ def virtual_driver(machine: Machine, observed: Callable[[], AbstractContextManag
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
     streams.bind(machine)
     try:
-        with patched(_runtime(machine)), patched(_library(machine, observed) | torch_functions.PATCHES):
+        with (
+            patched(_runtime(machine)),
+            patched(_library(machine, observed) | torch_functions.PATCHES),
+            patched(_native_code()),
+            patched(storage_patches(machine)),
+        ):
             yield
     finally:
         streams.bind(None)
@@ -66,6 +80,10 @@ def _runtime(machine: Machine) -> Patches:
         index = machine.index_of(index)
         machine.wait_on_host(*(lane.clock for lane in machine.lanes.values() if lane.device == index))
 
+    def free_and_total_bytes(index: int) -> tuple[int, int]:
+        total = CARDS["sm_90"].total_memory
+        return total - machine.allocated_bytes(machine.index_of(index)), total
+
     return {
         torch._C: {
             "_cuda_getDeviceCount": lambda: machine.devices,
@@ -78,13 +96,16 @@ def _runtime(machine: Machine) -> Patches:
             "_cuda_emptyCache": lambda: None,
             "_cuda_sleep": lambda cycles: None,
             "_cuda_hasPrimaryContext": lambda index: index == thread.device,
-            "_cuda_memoryStats": _refuse("memory statistics"),
+            **dict.fromkeys(_MEMORY_STATISTICS.split(), _refuse("memory statistics")),
+            **dict.fromkeys(_BETWEEN_DEVICES.split(), _refuse("DataParallel's copies between devices")),
             "_accelerator_getAccelerator": lambda: torch.device("cuda"),
             "_accelerator_getDeviceIndex": lambda: thread.device,
             "_accelerator_setDeviceIndex": exchange_device,
             "_accelerator_exchangeDevice": exchange_device,
             "_accelerator_maybeExchangeDevice": exchange_device,
-            "_accelerator_getStream": lambda i: VirtualStream.of(thread.lanes[machine.index_of(i)]),
+            "_accelerator_getStream": lambda i: streams.generic(
+                VirtualStream.of(thread.lanes[machine.index_of(i)])
+            ),
             "_accelerator_setStream": set_stream,
             "_accelerator_synchronizeDevice": synchronize,
         },
@@ -95,7 +116,8 @@ def _runtime(machine: Machine) -> Patches:
             "_exchange_device": exchange_device,
             "_maybe_exchange_device": exchange_device,
             "_get_device_properties": lambda index: CARDS["sm_90"],
-            "default_generators": (torch.default_generator,) * machine.devices,
+            "cudart": lambda: SimpleNamespace(cudaMemGetInfo=free_and_total_bytes),
+            "default_generators": machine.generators,
         },
         fake_tensor: {"_avoid_device_init": lambda: True, "init_gpu_context": lambda device: None},
         fake_tensor.FakeTensorMode: {"avoid_device_init": True},
@@ -108,11 +130,25 @@ def _runtime(machine: Machine) -> Patches:
         torch._dynamo.guards: {"get_current_stream": torch.accelerator.current_stream, "_CLOSURE_VARS": None},
         torch._dynamo.utils: {
             "get_current_stream": torch.accelerator.current_stream,
-            "build_stream": lambda args, kwargs, kind=None: _GENERIC_STREAM(*args, **kwargs),
+            "build_stream": lambda args, kwargs, kind=None: VirtualStream(*args, **kwargs),
             "build_event": lambda args, kwargs, kind=None: _GENERIC_EVENT(*args, **kwargs),
         },
-        torch: {"Stream": _GENERIC_STREAM, "Event": _GENERIC_EVENT},
+        torch: {"Generator": GENERATOR, "Stream": _GENERIC_STREAM, "Event": _GENERIC_EVENT},
     }
+
+
+def _native_code() -> Patches:
+    """Native code that would take the virtual GPU's tensors for CPU ones, and not be seen."""
+    patches: Patches = {}
+    if torch.distributed.is_available():
+        patches[torch.distributed.distributed_c10d] = {"_new_process_group_helper": _refuse("process groups")}
+    if importlib.util.find_spec("triton"):
+        import triton
+
+        patches[triton.JITFunction] = {
+            "run": _refuse("a Triton kernel that is launched outside torch.compile")
+        }
+    return patches
 
 
 def _library(machine: Machine, observed: Callable[[], AbstractContextManager[None]]) -> Patches:

@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
@@ -32,6 +33,14 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 def is_faking(types: Any) -> bool:
     """Fake tensors, as in a captured graph, have no memory and name their devices themselves."""
     return FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def default_device_for(function: Any) -> torch.device | None:
+    """That of `set_default_device` or `with torch.device`, whose mode goes beneath all others."""
+    if function not in _device_constructors():
+        return None
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), None)
 
 
 def overrides_dispatch(kind: Any) -> bool:

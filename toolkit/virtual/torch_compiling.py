@@ -15,6 +15,7 @@ from fxpasses.emulator.machine import NotModelledError
 from fxpasses.passes.infra.switches import config
 from fxpasses.pipeline import Pipeline
 from fxpasses.torch_compile import inductor_settings
+from fxpasses.tracing.torch_settings import check_settings
 from fxpasses.tracing.torch_tracing import OtherInputsError
 
 _PIPELINES = {"inductor": Pipeline([]), "fxpasses": None}
@@ -31,6 +32,10 @@ def compile_by_emitting(model: Any = None, **settings: Any) -> Any:
     if backend not in _PIPELINES:
         raise NotModelledError(f"the torch.compile backend {backend!r}")
     options = inductor_settings(settings.get("mode"), {}) | (settings.get("options") or {})
+    try:
+        check_settings(options)
+    except ValueError as error:
+        raise NotModelledError(f"these settings of torch.compile ({error})") from error
     wrap = functools.partial(_emitting, _PIPELINES[backend], settings.get("dynamic"), options)
     return OptimizedModule(model, wrap) if isinstance(model, torch.nn.Module) else wrap(model)  # type: ignore[arg-type]
 

@@ -3,11 +3,13 @@
 // The library is preloaded in place of the CUDA runtime, the driver and cuBLAS. It runs in one of two modes.
 // Computing: device memory is host memory, and queued work runs as late as stream order allows (order.cpp).
 // Timing: nothing runs; work takes up time on an engine, and the host really waits for it (timeline.cpp).
+// Under `fxpasses check` it computes, and tells the checker all that it does (trace.cpp).
 #pragma once
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <concepts>
 #include <deque>
 #include <functional>
 #include <map>
@@ -21,7 +23,8 @@ constexpr int MAX_DEVICES = 16;
 
 // figures.cpp. The fields are those of fxpasses.analysis.cards.Card, and the command's settings.
 struct Figures {
-  std::string name, usage_folder;
+  // `trace` is the checker's socket, or empty.
+  std::string name, usage_folder, trace;
   bool is_timing;
   int installed_devices, devices, capability, multiprocessors, l2_cache_bytes;
   int shared_memory_per_multiprocessor, threads_per_multiprocessor;
@@ -48,11 +51,17 @@ int current_device();
 // NONE is for work that holds up its own stream only.
 enum Engine { COMPUTE, UPLOAD, DOWNLOAD, NONE };
 
+struct Access { const void* start = nullptr; size_t size = 0; bool is_write = false; };
+constexpr int NO_LINE = 0;
+
 struct Work {
   Engine engine;
   double seconds;
   std::function<void()> run;
   bool is_delay = false;
+  // Of a copy, for the checker. A kernel tells its own.
+  Access source = {}, target = {};
+  int line = NO_LINE;
 };
 
 struct Stream;
@@ -70,6 +79,7 @@ struct Step {
 
 struct Stream {
   int device = 0, priority = 0;
+  bool is_default = false;
   Point tail;
   std::deque<Step> pending;
   size_t finished = 0;
@@ -85,7 +95,7 @@ void wait_in_stream(Stream& stream, const Point& point);
 Point tail_of(Stream& stream);
 cudaError_t wait_on_host(const Point& point);
 cudaError_t poll(const Point& point, int& polls);
-Point tail_of_device(int device);
+void wait_for_device(int device, int line);
 
 // timeline.cpp
 double now();
@@ -97,6 +107,10 @@ void occupy(Stream& stream, const Work& work);
 void enqueue(Stream& stream, Work work, Clock awaited = {});
 bool has_run(const Clock& clock);
 void run_up_to(const Clock& clock);
+void run_alone(const std::function<void()>& run);
+bool is_stopped();
+bool is_python_thread();
+bool holds_the_gil();
 
 // graphs.cpp. A mark stands for an event that was recorded during a capture.
 void capture_work(Stream& stream, Work work);
@@ -105,7 +119,7 @@ cudaError_t capture_wait(Stream& stream, Graph* graph, size_t mark);
 cudaError_t refuse_in_capture(Stream& stream, const char* call);
 
 // memory.cpp
-struct Block { size_t size; bool is_on_device; int device; };
+struct Block { size_t size; bool is_on_device; int device; bool is_registered = false; uintptr_t start = 0; };
 // Null for pageable memory.
 const Block* block_at(const void* address);
 bool reserve_device_memory(int device, size_t size);
@@ -118,6 +132,40 @@ int device_memory_protection();
 struct Rehearsal { bool is_on = false, is_cut_short = false; int steps = 0; };
 Rehearsal& rehearsal();
 cudaError_t take_kernel_error();
+bool is_kernel_thread();
+
+// trace.cpp. Finding the program's line takes the GIL, so the lock must not be held then.
+bool is_checking();
+int program_line();
+void run_and_trace(Stream& stream, const Work& work);
+void write_to_trace(std::string message);
+std::string as_json(const Stream& stream);
+std::string as_json(Access access);
+inline std::string as_json(const std::string& json) { return json; }
+inline std::string as_json(const void* address) { return std::to_string(uintptr_t(address)); }
+inline std::string as_json(std::integral auto number) { return std::to_string(number); }
+void trace(const char* kind, const auto&... arguments) {
+  if (is_checking()) write_to_trace((("[\"" + std::string(kind) + "\"") + ... + ("," + as_json(arguments))) + "]");
+}
+
+// guards.cpp
+void add_guard(Access access);
+void remove_guard(Access access);
+// Whether the access met a guard.
+bool report_host_access(Access access);
+// Opens the pages for as long as it lives.
+class Unguarded {
+ public:
+  explicit Unguarded(Access access);
+  ~Unguarded();
+
+ private:
+  Access access_;
+};
+
+// instructions.cpp. `context` is a signal handler's.
+Access faulting_access(const void* address, void* context);
+bool set_single_step(void* context, bool is_on);
 
 // launches.cpp
 cudaError_t launch(void* stream, const char* name);

@@ -15,12 +15,19 @@ Work over_the_link(Engine engine, size_t size, double rate, std::function<void()
   return {engine, figures().copy_latency + size / rate, std::move(run)};
 }
 
+void submit_copy(Stream& stream, Work work, const void* target, const void* source, size_t size) {
+  work.source = {source, source ? size : 0, false};
+  work.target = {target, size, true};
+  work.line = rehearsal().is_on ? NO_LINE : program_line();
+  submit(stream, std::move(work));
+}
+
 // The source may change as soon as the call returns, but the call orders nothing.
 cudaError_t upload_pageable(void* target, const void* source, size_t size, Stream& stream) {
   const Figures& card = figures();
   if (!card.is_timing) {
     auto staged = std::make_shared<std::string>(static_cast<const char*>(source), size);
-    submit(stream, {UPLOAD, 0, [=] { memcpy(target, staged->data(), size); }});
+    submit_copy(stream, {UPLOAD, 0, [=] { memcpy(target, staged->data(), size); }}, target, nullptr, size);
     return cudaSuccess;
   }
   if (size <= SMALL_COPY_BYTES) {
@@ -54,17 +61,18 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaM
 
   auto run = [=] { memmove(target, source, size); };
   if (!to) {
-    submit(stream, over_the_link(DOWNLOAD, size, card.pageable_bytes_per_second, run));
+    submit_copy(stream, over_the_link(DOWNLOAD, size, card.pageable_bytes_per_second, run), target, source, size);
+    // CUDA may hold the host here, but promises no order.
+    if (is_checking()) return cudaSuccess;
     // The host is held anyway. Indices that it reads back are then in range.
     if (card.is_timing && size <= MOST_ZEROED_BYTES) memset(target, 0, size);
     return wait_on_host(tail_of(stream));
   }
   if (!from) return upload_pageable(target, source, size, stream);
-  if (is_to_device && is_from_device && to->device == from->device) {
-    submit(stream, {COMPUTE, card.kernel_latency + 2 * size / card.memory_bytes_per_second, run});
-  } else {
-    submit(stream, over_the_link(is_from_device ? DOWNLOAD : UPLOAD, size, card.link_bytes_per_second, run));
-  }
+  bool is_within_a_device = is_to_device && is_from_device && to->device == from->device;
+  Work work = is_within_a_device ? Work{COMPUTE, card.kernel_latency + 2 * size / card.memory_bytes_per_second, run}
+                                 : over_the_link(is_from_device ? DOWNLOAD : UPLOAD, size, card.link_bytes_per_second, run);
+  submit_copy(stream, std::move(work), target, source, size);
   return cudaSuccess;
 }
 
@@ -80,7 +88,7 @@ cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpy
 cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t stream) {
   spend(figures().launch_call_time);
   double seconds = figures().kernel_latency + size / figures().memory_bytes_per_second;
-  submit(stream_of(stream), {COMPUTE, seconds, [=] { memset(target, value, size); }});
+  submit_copy(stream_of(stream), {COMPUTE, seconds, [=] { memset(target, value, size); }}, target, nullptr, size);
   return cudaSuccess;
 }
 

@@ -38,6 +38,7 @@ cudaError_t cudaEventCreate(cudaEvent_t* handle) { return cudaEventCreateWithFla
 
 cudaError_t cudaEventDestroy(cudaEvent_t handle) {
   spend(figures().query_call_time);
+  trace("forget", handle);
   delete &event_of(handle);
   return cudaSuccess;
 }
@@ -47,6 +48,7 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
   Locked locked;
   Stream& stream = stream_of(stream_handle);
   event_of(handle) = {tail_of(stream), 0, stream.capture, stream.capture ? capture_record(stream) : 0};
+  if (!stream.capture) trace("record", handle, stream);
   return cudaSuccess;
 }
 
@@ -61,6 +63,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, 
   Stream& stream = stream_of(stream_handle);
   Event& event = event_of(handle);
   if (stream.capture || event.capture) return capture_wait(stream, event.capture, event.mark);
+  trace("wait", stream, handle);
   wait_in_stream(stream, event.point);
   return cudaSuccess;
 }
@@ -68,13 +71,16 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   if (event_of(handle).capture) return refuse_captured_event();
   spend(figures().event_call_time);
+  trace("wait_for_event", handle, program_line());
   wait_on_host(recorded_point(handle));
   return take_kernel_error();
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
   if (event_of(handle).capture) return refuse_captured_event();
-  return poll(recorded_point(handle), event_of(handle).polls);
+  cudaError_t status = poll(recorded_point(handle), event_of(handle).polls);
+  if (status == cudaSuccess) trace("wait_for_event", handle, NO_LINE);
+  return status;
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {

@@ -32,6 +32,7 @@ Figures* read_figures() {
   auto* card = new Figures();
   card->name = setting("name");
   card->usage_folder = setting("usage_folder");
+  card->trace = setting("trace");
   card->is_timing = std::string(setting("mode")) == "timing";
   card->installed_devices = atoi(setting("devices"));
   card->devices = count_visible(card->installed_devices);

@@ -148,7 +148,6 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* result, cudaGraph_t h
 cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
   if (stream_of(stream).capture) return refuse_in_capture(stream_of(stream), __func__);
   spend(figures().graph_call_time);
-  Locked locked;
   Executable& graph = *reinterpret_cast<Executable*>(handle);
   graph.branches[0] = &stream_of(stream);
   std::map<size_t, Point> marks;
@@ -156,8 +155,14 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
     const GraphNode& node = (*graph.nodes)[index];
     Stream& branch = *graph.branches[node.branch];
     if (node.kind == GraphNode::WORK) submit(branch, node.work);
-    if (node.kind == GraphNode::RECORD) marks[index] = tail_of(branch);
-    if (node.kind == GraphNode::WAIT) wait_in_stream(branch, marks[node.mark]);
+    if (node.kind == GraphNode::RECORD) {
+      trace("record", &node, branch);
+      marks[index] = tail_of(branch);
+    }
+    if (node.kind == GraphNode::WAIT) {
+      trace("wait", branch, &(*graph.nodes)[node.mark]);
+      wait_in_stream(branch, marks[node.mark]);
+    }
   }
   return cudaSuccess;
 }

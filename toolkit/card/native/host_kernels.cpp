@@ -9,6 +9,7 @@ namespace card {
 namespace {
 
 constexpr int64_t NO_KERNEL = -1;
+thread_local bool computes_kernels = false;
 
 // Between the host thread that needs a kernel and the Python thread that computes it.
 struct Handover {
@@ -39,6 +40,8 @@ struct HostKernel {
 
 }  // namespace
 
+bool is_kernel_thread() { return computes_kernels; }
+
 Rehearsal& rehearsal() {
   thread_local Rehearsal state;
   return state;
@@ -65,6 +68,7 @@ void card_submit_kernel(void* stream, int64_t number) {
 }
 
 int64_t card_await_kernel() {
+  computes_kernels = true;
   Handover& handover = immortal<Handover>();
   std::unique_lock<std::mutex> held(handover.mutex);
   handover.changed.wait(held, [&] { return handover.wanted != NO_KERNEL; });

@@ -29,7 +29,7 @@ cudaError_t release(void* address, bool is_ours) {
   Block block = *block_at(address);
   spend(figures().allocation_call_time);
   for (int device = 0; device < figures().devices; device++) {
-    if (!block.is_on_device || device == block.device) wait_on_host(tail_of_device(device));
+    if (!block.is_on_device || device == block.device) wait_for_device(device, NO_LINE);
   }
   remove_block(address);
   if (block.is_on_device) release_device_memory(block.device, block.size);
@@ -56,7 +56,9 @@ const Block* block_at(const void* pointer) {
 void add_block(void* address, Block block) {
   Locked locked;
   Memory& memory = immortal<Memory>();
+  block.start = uintptr_t(address);
   memory.blocks[static_cast<char*>(address)] = block;
+  trace("map", address, block.size);
   if (!block.is_on_device) memory.pinned_bytes += block.size;
   usage().peak_pinned_bytes = std::max<double>(usage().peak_pinned_bytes, memory.pinned_bytes);
 }
@@ -64,6 +66,7 @@ void add_block(void* address, Block block) {
 void remove_block(void* address) {
   Locked locked;
   Memory& memory = immortal<Memory>();
+  trace("unmap", address);
   auto removed = memory.blocks.extract(static_cast<char*>(address));
   if (removed && !removed.mapped().is_on_device) memory.pinned_bytes -= removed.mapped().size;
 }
@@ -110,7 +113,7 @@ cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
     return fail(cudaErrorHostMemoryAlreadyRegistered, "part or all of the requested memory range is already mapped");
   }
   spend_pinning(size);
-  add_block(address, {size, false, current_device()});
+  add_block(address, {size, false, current_device(), true});
   return cudaSuccess;
 }
 

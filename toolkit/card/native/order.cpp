@@ -10,6 +10,7 @@
 // Absent in a process that is not Python.
 extern "C" {
 __attribute__((weak)) int PyGILState_Check();
+__attribute__((weak)) void* PyGILState_GetThisThreadState();
 __attribute__((weak)) void* PyEval_SaveThread();
 __attribute__((weak)) void PyEval_RestoreThread(void*);
 }
@@ -27,7 +28,7 @@ struct Order {
 
 // Kernels are computed on a Python thread, which needs the GIL.
 struct WithoutTheGil {
-  void* state = PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  void* state = holds_the_gil() ? PyEval_SaveThread() : nullptr;
   ~WithoutTheGil() { if (state) PyEval_RestoreThread(state); }
 };
 
@@ -82,11 +83,20 @@ bool has_run(const Clock& clock) {
 }
 
 void run_up_to(const Clock& clock) {
-  if (immortal<Order>().is_stopped || has_run(clock)) return;
+  if (has_run(clock)) return;
+  run_alone([&] { while (Stream* stream = next_to_run(clock)) run_first_step(*stream); });
+}
+
+void run_alone(const std::function<void()>& run) {
+  if (is_stopped()) return;
   WithoutTheGil released;
   std::lock_guard<std::mutex> one_at_a_time(immortal<Order>().running);
-  while (Stream* stream = next_to_run(clock)) run_first_step(*stream);
+  run();
 }
+
+bool is_stopped() { return immortal<Order>().is_stopped; }
+bool is_python_thread() { return PyGILState_GetThisThreadState && PyGILState_GetThisThreadState(); }
+bool holds_the_gil() { return PyGILState_Check && PyGILState_Check(); }
 
 // For when Python shuts down, and can compute no more kernels.
 extern "C" void card_stop() { immortal<Order>().is_stopped = true; }

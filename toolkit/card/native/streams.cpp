@@ -8,6 +8,8 @@ namespace {
 constexpr size_t MOST_PENDING_STEPS = 4096;
 // Work that is polled this often runs, or a loop around `query()` would never end.
 constexpr int POLLS_UNTIL_DONE = 16;
+// The allocators and NCCL's watchdog poll without the GIL. Their luck would hide races from the checker.
+constexpr int CHECKED_NATIVE_POLLS_UNTIL_DONE = 4096;
 
 struct Streams {
   std::vector<Stream*> all;
@@ -28,6 +30,7 @@ Stream& stream_of(void* handle) {
   Locked locked;
   Stream*& stream = immortal<Streams>().defaults[current_device()];
   if (!stream) stream = &new_stream(current_device());
+  stream->is_default = true;
   return *stream;
 }
 
@@ -39,12 +42,19 @@ void submit(Stream& stream, Work work) {
     capture_work(stream, std::move(work));
   } else if (figures().is_timing) {
     occupy(stream, work);
+  } else if (is_checking()) {
+    locked.unlock();
+    run_and_trace(stream, work);
   } else {
     enqueue(stream, std::move(work));
   }
 }
 
-// Apart from `submit`, which is also called with the lock held.
+// Under the checker it has run already.
+extern "C" void card_run_queued(void* handle) {
+  if (!is_checking()) run_up_to(tail_of(stream_of(handle)).clock);
+}
+
 extern "C" void card_limit_pending(void* handle) {
   Stream& stream = stream_of(handle);
   Locked locked;
@@ -69,7 +79,7 @@ Point tail_of(Stream& stream) {
   return {std::max(now(), stream.tail.time), stream.tail.clock};
 }
 
-Point tail_of_device(int device) {
+void wait_for_device(int device, int line) {
   Locked locked;
   Point last;
   for (Stream* stream : immortal<Streams>().all) {
@@ -77,7 +87,9 @@ Point tail_of_device(int device) {
     last.time = std::max(last.time, stream->tail.time);
     for (auto [other, steps] : stream->tail.clock) last.clock[other] = std::max(last.clock[other], steps);
   }
-  return last;
+  trace("wait_for_device", device, line);
+  locked.unlock();
+  wait_on_host(last);
 }
 
 cudaError_t wait_on_host(const Point& point) {
@@ -93,8 +105,9 @@ cudaError_t wait_on_host(const Point& point) {
 
 cudaError_t poll(const Point& point, int& polls) {
   spend(figures().query_call_time);
-  if (!has_run(point.clock) && ++polls % POLLS_UNTIL_DONE == 0) run_up_to(point.clock);
-  return point.time <= now() && has_run(point.clock) ? cudaSuccess : cudaErrorNotReady;
+  int patience = is_checking() && !holds_the_gil() ? CHECKED_NATIVE_POLLS_UNTIL_DONE : POLLS_UNTIL_DONE;
+  if (!has_run(point.clock) && ++polls % patience == 0) run_up_to(point.clock);
+  return is_stopped() || (point.time <= now() && has_run(point.clock)) ? cudaSuccess : cudaErrorNotReady;
 }
 
 extern "C" {
@@ -129,13 +142,17 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   Stream& stream = stream_of(handle);
   if (stream.capture) return refuse_in_capture(stream, __func__);
   spend(figures().event_call_time);
+  trace("wait_for_stream", stream, program_line());
   wait_on_host(tail_of(stream));
   return take_kernel_error();
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
   Stream& stream = stream_of(handle);
-  return stream.capture ? refuse_in_capture(stream, __func__) : poll(tail_of(stream), stream.polls);
+  if (stream.capture) return refuse_in_capture(stream, __func__);
+  cudaError_t status = poll(tail_of(stream), stream.polls);
+  if (status == cudaSuccess) trace("wait_for_stream", stream, NO_LINE);
+  return status;
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -146,7 +163,7 @@ cudaError_t cudaDeviceSynchronize() {
     }
   }
   spend(figures().event_call_time);
-  wait_on_host(tail_of_device(current_device()));
+  wait_for_device(current_device(), program_line());
   return take_kernel_error();
 }
 

@@ -22,6 +22,8 @@ if __name__ == "sitecustomize":
         importlib.util.spec_from_file_location(_PACKAGE, os.path.join(os.path.dirname(_HERE), "__init__.py"))
     )
     importlib.import_module(f"{_PACKAGE}.import_hooks").install()
+    if os.environ.get("FXPASSES_CARD_TRACE"):
+        importlib.import_module(f"{_PACKAGE}.uncaught").trace_uncaught_exceptions()
     # The machine's own file of this name, which this one hides.
     _others = [folder for folder in sys.path if not folder.endswith(os.path.join("card", "startup"))]
     _run(importlib.machinery.PathFinder.find_spec(__name__, _others))

@@ -1,21 +1,9 @@
 """Streams as vector clocks."""
 
-import functools
-import sys
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import NamedTuple
 
-from fxpasses.analysis.graph.source_lines import SourceLine, is_torch_file
-
-_PLUMBING = (
-    *(
-        f"fxpasses.{name}"
-        for name in ("emit", "emulator", "offloading", "passes", "prefetching", "tracing", "virtual")
-    ),
-    "contextlib",
-    "copy",
-)
+from fxpasses.analysis.graph.source_lines import SourceLine
 
 
 class Step(NamedTuple):
@@ -57,16 +45,3 @@ def join(clock: Clock, other: Clock) -> None:
     for lane, step in other.items():
         if not has_seen(clock, lane, step):
             clock[lane] = step
-
-
-@functools.cache
-def _is_plumbing(filename: str, module: str) -> bool:
-    return is_torch_file(filename) or any(f"{module}.".startswith(f"{name}.") for name in _PLUMBING)
-
-
-def calling_line() -> SourceLine:
-    """The innermost line on the stack that belongs to the program under test."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and _is_plumbing(frame.f_code.co_filename, frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,65 @@
+"""Two ranks over NCCL: each collective's values, then DDP and FSDP2 with offload against one process."""
+
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+
+def collectives(rank):
+    def mine():
+        return torch.tensor([1.0, 2.0], device="cuda") + 2 * rank
+
+    for op, expected in {"SUM": [4, 6], "AVG": [2, 3], "MAX": [3, 4], "PRODUCT": [3, 8]}.items():
+        dist.all_reduce(x := mine().bfloat16(), getattr(dist.ReduceOp, op))
+        assert x.tolist() == expected
+    dist.broadcast(x := mine(), 1)
+    assert x.tolist() == [3, 4]
+    dist.reduce(x := mine(), 0)
+    assert x.tolist() == [[4, 6], [3, 4]][rank]
+    dist.all_gather(parts := [mine(), mine()], mine())
+    assert torch.cat(parts).tolist() == [1, 2, 3, 4]
+    dist.all_to_all_single(x := mine(), mine())
+    assert x.tolist() == [[1, 3], [2, 4]][rank]
+    swap = [dist.P2POp(dist.irecv, x := mine(), 1 - rank), dist.P2POp(dist.isend, mine(), 1 - rank)]
+    for work in dist.batch_isend_irecv(swap):
+        work.wait()
+    assert x.tolist() == [[3, 4], [1, 2]][rank]
+    alone = [dist.new_group([each]) for each in range(2)][rank]
+    dist.all_reduce(x := mine(), group=alone)
+    assert x.equal(mine())
+
+
+def train(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in batches:
+        model(batch.cuda()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model(torch.ones(1, 4, device="cuda"))
+
+
+def main(rank, store):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2, device_id=rank)
+    collectives(rank)
+    torch.manual_seed(0)
+    model, batches = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).cuda(), torch.randn(3, 2, 5, 4)
+    replica, sharded = nn.parallel.DistributedDataParallel(copy.deepcopy(model)), copy.deepcopy(model)
+    for module in (*sharded, sharded):
+        fully_shard(module, offload_policy=CPUOffloadPolicy())
+    expected = train(model, batches)
+    for parallel in (replica, sharded):
+        torch.testing.assert_close(train(parallel, batches[:, rank]), expected)
+    total = torch.ones(2, device="cuda")
+    work = dist.all_reduce(total, async_op=True)
+    total.sum()  # before the wait
+    work.wait()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, (sys.argv[1],), 2, start_method="fork")

@@ -1,0 +1,1 @@
+"""Runs a whole program under the checker, for `fxpasses check`."""
