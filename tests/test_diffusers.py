@@ -1,10 +1,8 @@
 """diffusers' group offloading with streams, unmodified, on the virtual GPU."""
 
-import inspect
-import textwrap
-
 import pytest
 import torch
+from mutating import without
 
 diffusers = pytest.importorskip("diffusers")
 from diffusers.hooks import apply_group_offloading, group_offloading  # noqa: E402
@@ -37,11 +35,7 @@ def test_group_offloading_has_no_hazard(gpu, offload_type, record_stream):
 @pytest.mark.parametrize(
     ("method", "kind"), [("_onload_from_memory", "race"), ("_offload_to_memory", "use-after-free")]
 )
-def test_a_wait_taken_out_is_caught(gpu, monkeypatch, method, kind):
-    source = textwrap.dedent(inspect.getsource(getattr(group_offloading.ModuleGroup, method)))
-    assert source.count(".synchronize()") == 1
-    names = dict(vars(group_offloading))
-    exec(source.replace(".synchronize()", ""), names)
-    monkeypatch.setattr(group_offloading.ModuleGroup, method, names[method])
-    assert_offloaded_model_matches(offload_type="leaf_level")
+def test_a_wait_taken_out_is_caught(gpu, method, kind):
+    with without(getattr(group_offloading.ModuleGroup, method), "synchronize"):
+        assert_offloaded_model_matches(offload_type="leaf_level")
     assert kind in {hazard.kind for hazard in gpu.hazards}

@@ -43,7 +43,7 @@ def without_names(source):
 
 def without_line(program, line):
     """The same program with one line of its forward wrapper taken out."""
-    wrapper = program._wrappers[0]
+    wrapper = program.graphs[0]._wrappers[0]
     wrapper.__dict__.setdefault("whole", wrapper.source)
     lines = wrapper.whole.splitlines()
     indent, statement = re.fullmatch(r"( *)(.*)", lines[line]).groups()

@@ -126,13 +126,13 @@ def configured(pipeline: Passes | None, options: Mapping[str, Any] | None) -> tu
         else:
             inductors[key] = value
     passes = as_pipeline(ours.pop("pipeline", pipeline))
-    valid = {"pipeline"}.union(*map(_option_names, passes))
+    valid = {"pipeline"}.union(*map(option_names, passes))
     if unknown := ours.keys() - valid:
         listed = ", ".join(f"fxpasses.{name}" for name in sorted(valid))
         raise ValueError(f"unknown option 'fxpasses.{min(unknown)}'; the valid ones are {listed}")
-    changed = (dataclasses.replace(p, **{n: ours[n] for n in ours.keys() & _option_names(p)}) for p in passes)
+    changed = (dataclasses.replace(p, **{n: ours[n] for n in ours.keys() & option_names(p)}) for p in passes)
     return Pipeline(each for each in changed if not config.is_off(each.name)), inductors
 
 
-def _option_names(each: Pass) -> set[str]:
+def option_names(each: Pass) -> set[str]:
     return set() if isinstance(each, Foreign) else {field.name for field in dataclasses.fields(each)}

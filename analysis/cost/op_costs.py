@@ -1,20 +1,21 @@
-"""Modelled durations of nodes, and the memory of a graph."""
+"""Modelled durations of nodes, on a GPU and on the host."""
 
 import functools
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from fxpasses.analysis.graph.aliases import storage_owners
-from fxpasses.analysis.graph.nodes import is_on_gpu, op_name, tensor_of, tensors_of, value_of
+from fxpasses.analysis.graph.nodes import is_on_gpu, op_name, tensors_of, value_of
 from fxpasses.analysis.graph.transfers import hinted_bytes
 from fxpasses.analysis.torch_internals import size_hint, tree_map_only
 
-from .fusion import can_fuse, fused_kernels, has_a_flop_formula, is_library_call
+from .fusion import fused_kernels, has_a_flop_formula, is_library_call
 from .profile import DeviceProfile
+
+# An estimate, for a few cores.
+HOST_FLOPS = 2e11
 
 
 class Costs:
@@ -34,10 +35,10 @@ class Costs:
 
     def host_kernel_time(self, node: fx.Node) -> float:
         kernel = self._fused_kernels(node.graph).get(node)
+        if not (kernel or has_a_flop_formula(node)) or is_on_gpu(node):
+            return 0.0
         return (
-            kernel.nbytes / 2 / self.profile.packed_bytes_per_second
-            if kernel and not is_on_gpu(node)
-            else 0.0
+            kernel.nbytes / 2 / self.profile.packed_bytes_per_second if kernel else _flops(node) / HOST_FLOPS
         )
 
     def _kernel_time(self, node: fx.Node) -> float:
@@ -107,19 +108,3 @@ def _attention_flops(node: fx.Node) -> int:
         keys = given["key"].shape[-2 if "scaled" in op_name(node) or "cudnn" in op_name(node) else -3]
     matmuls = 5 if "backward" in op_name(node) else 2
     return 2 * matmuls * size_hint(given["query"].numel()) * size_hint(keys)
-
-
-def peak_bytes(graph: fx.Graph) -> int:
-    """The most GPU memory that the graph holds at once, besides its inputs."""
-    owners, stored = storage_owners(graph), fused_kernels(graph)
-    last_uses = {owners[operand]: node for node in graph.nodes for operand in node.all_input_nodes}
-    freed: Counter[fx.Node] = Counter()
-    held = peak = 0
-    for node in graph.nodes:
-        tensor = tensor_of(node)
-        is_new = node.op == "call_function" and owners[node] is node and is_on_gpu(node)
-        if tensor is not None and is_new and (node in stored or not can_fuse(node)):
-            held += hinted_bytes(tensor)
-            freed[last_uses.get(node, node)] += hinted_bytes(tensor)
-        peak, held = max(peak, held), held - freed[node]
-    return peak

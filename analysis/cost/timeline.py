@@ -1,7 +1,7 @@
 """Plays a post-grad graph against the cost model."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -32,13 +32,13 @@ from .op_costs import Costs
 from .profile import DeviceProfile
 
 HOST, COMPUTE = "host", "compute"
-Kind = Literal["kernel", "upload", "download"]
+Kind = Literal["kernel", "upload", "download", "host"]
 
 
 class Span(NamedTuple):
     node: fx.Node
     kind: Kind
-    # "compute", "upload", "download", or one of the program's own.
+    # "host", "compute", "upload", "download", or one of the program's own.
     stream: str
     start: float
     end: float
@@ -100,11 +100,16 @@ def as_cuda_graphs(steps: list[Step]) -> list[Step]:
     return [(*step[:3], 0, *step[4:]) if step[0] is Timeline._launch else step for step in steps]
 
 
+def without_work_of(steps: list[Step], nodes: Collection[fx.Node]) -> list[Step]:
+    """As if these copies and host kernels took no time."""
+    return [step for step in steps if (step[1].node if isinstance(step[1], _Copy) else step[1]) not in nodes]
+
+
 def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) -> Iterator[Step]:
     profile = costs.profile
     if transfer := transfer_at(node):
         if transfer.pin and transfer.direction == "upload":
-            yield Timeline._spend, transfer.nbytes / profile.packed_bytes_per_second
+            yield Timeline._work_on_host, node, transfer.nbytes / profile.packed_bytes_per_second
         yield Timeline._start, _copy_of(transfer, own)
     elif in_place := _in_place_copy(node):
         direction, source, non_blocking = in_place
@@ -118,7 +123,7 @@ def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) ->
         yield Timeline._finish, node, argument(node, 0, "target"), own, is_host_wait(node)
     elif pack := Pack.match(node) or Join.match(node):
         nbytes = 0 if is_on_gpu(node) else hinted_bytes(value_of(node))
-        yield Timeline._spend, profile.time_to_pack(len(pack.sources), nbytes)
+        yield Timeline._work_on_host, node, profile.time_to_pack(len(pack.sources), nbytes)
     elif node.target is FinishUploads.op:
         yield Timeline._wait_for_lane, node, HOST, "upload"
     elif blocks_the_host(node):
@@ -128,7 +133,7 @@ def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) ->
     elif duration := costs.kernel_time(node):
         yield Timeline._launch, node, own, costs.launches(node), duration, is_opaque_call(node)
     elif duration := costs.host_kernel_time(node):
-        yield Timeline._spend, profile.launch_time + duration
+        yield Timeline._work_on_host, node, profile.launch_time + duration
 
 
 def _copy_of(transfer: Transfer, own: str) -> _Copy:
@@ -189,12 +194,20 @@ class Timeline:
     def busy(self, *kinds: str) -> float:
         return sum(span.end - span.start for span in self.spans if span.kind in kinds)
 
+    def host_busy(self) -> float:
+        """Launching or computing, and not waiting."""
+        waited = sum(max(wait.arrival - wait.start, 0) for wait in self.waits if wait.waiter == HOST)
+        return self.free_at[HOST] - waited
+
     def play(self, steps: Iterable[Step]) -> None:
         for method, *arguments in steps:
             method(self, *arguments)
 
     def _spend(self, seconds: float) -> None:
         self.free_at[HOST] += seconds * self._conditions.host
+
+    def _work_on_host(self, node: fx.Node, seconds: float) -> None:
+        self._queue(node, "host", HOST, seconds * self._conditions.host, 0.0)
 
     def _launch(self, node: fx.Node, lane: str, launches: int, seconds: float, is_opaque: bool) -> None:
         self._spend(launches * self._profile.launch_time)

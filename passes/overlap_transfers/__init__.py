@@ -8,7 +8,8 @@ from typing import ClassVar
 from torch import fx
 
 from fxpasses.analysis.cost.fusion import is_library_call
-from fxpasses.analysis.cost.op_costs import Costs, peak_bytes
+from fxpasses.analysis.cost.memory import peak_bytes
+from fxpasses.analysis.cost.op_costs import Costs
 from fxpasses.analysis.cost.profile import DeviceProfile
 from fxpasses.analysis.cost.timeline import Step, as_cuda_graphs, steps_of
 from fxpasses.analysis.dialect import Pack, Start

@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from late_streams import assert_right_when_late, copy_streams, delay, seeds
 from transfer_programs import PROGRAMS, arguments, assert_matches_eager
 
 import fxpasses
+from fxpasses.card.environment import current_mode
 from fxpasses.passes.runtime import copies
 
 pytestmark = pytest.mark.gpu
@@ -130,3 +132,13 @@ def test_explain_measures_copies_and_kernels():
     report = fxpasses.explain(product, x, weight, measure=True)
     assert report.after.kind == "measured" and {"upload", "kernel"} <= {bar.kind for bar in report.after.bars}
     assert len(report.after.lanes) > len(report.before.lanes)
+
+
+def test_measuring_leaves_gradients_alone_and_says_when_the_profiler_saw_nothing():
+    model = torch.nn.Linear(4, 4).cuda()
+    model.weight.grad = gradient = torch.ones_like(model.weight)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        report = fxpasses.explain(model, torch.ones(2, 4, device="cuda"), measure=True)
+    assert model.weight.grad is gradient and gradient.eq(1).all() and model.bias.grad is None
+    is_blind = any("no GPU events" in str(warning.message) for warning in caught)
+    assert is_blind == bool(current_mode()) == (report.after.kind == "modelled")

@@ -10,7 +10,7 @@ from wrappers import launches, steps, without_line, without_names
 import fxpasses
 from benchmarks import round_trip
 from fxpasses.analysis import DeviceProfile, find_hazards
-from fxpasses.analysis.cost.op_costs import peak_bytes
+from fxpasses.analysis.cost.memory import peak_bytes
 from fxpasses.passes import LowerTransfers, OverlapTransfers
 from fxpasses.passes.runtime import copies
 from fxpasses.testing import capture, op_names

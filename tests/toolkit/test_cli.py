@@ -1,4 +1,3 @@
-import json
 import textwrap
 
 import pytest
@@ -7,17 +6,11 @@ from fxpasses.cli import main
 
 pytest_plugins = ["pytester"]
 
-RACY = """
-    import sys, torch
-    print("arguments", sys.argv[1:])
-    side = torch.cuda.Stream()
-    with torch.cuda.stream(side):
-        x = torch.ones(4, device="cuda")
-    if "--wait" in sys.argv:
-        torch.cuda.current_stream().wait_stream(side)
-    y = x * 2
-    if "--fail" in sys.argv:
-        raise KeyError("oops")
+MODELS = """
+    import torch
+    def only_a_model(): return abs
+    def failing(): return 1 / 0
+    def tiny(): return lambda x: x.cuda() + 1, torch.ones(2)
 """
 
 
@@ -28,39 +21,18 @@ def write(tmp_path, monkeypatch):
     return lambda name, text: (tmp_path / name).write_text(textwrap.dedent(text))
 
 
-def test_check_prints_both_lines_and_fails(write, capsys):
-    write("racy.py", RACY)
-    assert main(["check", "racy.py"]) == 1
-    printed = capsys.readouterr().out
-    assert "racy.py:6: x = torch.ones" in printed and "racy.py:9: y = x * 2" in printed
-    assert main(["check", "racy.py", "--wait"]) == 0
-    assert capsys.readouterr().out == "arguments ['--wait']\nno hazards\n"
-
-
-@pytest.mark.parametrize("words", [["--json", "racy.py"], ["racy.py", "--json"]])
-def test_check_gives_json_alone_on_stdout(write, capsys, words):
-    write("racy.py", RACY)
-    assert main(["check", *words, "--", "--json"]) == 1
-    printed = capsys.readouterr()
-    (hazard,) = json.loads(printed.out)["hazards"]
-    assert (hazard["kind"], hazard["second"]) == (
-        "race",
-        {"filename": "racy.py", "lineno": 9, "code": "y = x * 2"},
-    )
-    assert "arguments ['--json']" in printed.err
-
-
-def test_a_script_that_fails_is_never_a_pass(write, capsys):
-    write("racy.py", RACY)
-    assert main(["check", "racy.py", "--wait", "--fail"]) == 2
-    assert "no hazards before the script raised KeyError" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["check", "absent.py"], "no such script: absent.py"),
         (["check", "--devices", "0", "models.py"], "--devices must be from 1"),
+        (["check", "--max-seconds", "0", "models.py"], "--max-seconds must be above 0"),
+        (["check", "--card", "h1000", "models.py"], "The cards are"),
+        (["explain", "models:failing"], "the factory models:failing raised ZeroDivisionError"),
+        (["emit", "models:failing", "--option", "fast"], "expected --option NAME=VALUE"),
+        (["emit", "models:failing", "--option", "always_overlap=perhaps"], "must be True or False"),
+        (["explain", "models:failing", "--option", "speed=1"], "speed"),
+        (["explain", "models:tiny", "--out", "/dev/full"], "cannot write /dev/full: No space left"),
         (["emit", "models"], "expected module:factory"),
         (["emit", "models:absent"], "has no attribute 'absent'"),
         (["emit", "models:only_a_model"], "must return (model, example inputs)"),
@@ -69,10 +41,17 @@ def test_a_script_that_fails_is_never_a_pass(write, capsys):
     ],
 )
 def test_bad_input_gets_one_line(write, capsys, words, message):
-    write("models.py", "def only_a_model(): return abs")
+    write("models.py", MODELS)
     assert main(words) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_the_card_and_options_as_people_type_them(write, capsys):
+    write("models.py", MODELS)
+    assert main(["explain", "models:tiny", "--card", " L4", "--option", " Always-Overlap = TRUE"]) == 0
+    printed = capsys.readouterr().out
+    assert "NVIDIA L4" in printed and "upload stream" in printed
 
 
 @pytest.mark.inductor

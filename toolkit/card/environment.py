@@ -46,6 +46,8 @@ def environment_for(
         "TRITON_CACHE_DIR": caches / "triton",
         # It times matmuls with and without padding, which the card cannot tell apart.
         "TORCHINDUCTOR_SHAPE_PADDING": 0,
+        # transformers would download native kernels, which have no values here.
+        "USE_HUB_KERNELS": 0,
     }
     if not is_timing:
         # Kernels are interpreted, so compile workers would have nothing to do.

@@ -1,4 +1,4 @@
-"""Computes one of torch's CUDA ops with its CPU kernel, over the card's memory."""
+"""Computes one of torch's CUDA ops with its CPU kernel."""
 
 import contextlib
 import re
@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from . import torch_trace
 from .errors import UnsupportedError
 from .generators import drawing_from
 from .torch_cuda_only import FORMULAS
-from .torch_memory import DeviceTensor, map_values, values_in
+from .torch_memory import map_values, values_in
 from .torch_op_accesses import written_arguments
 
 # CUDA does these in float32 whatever the inputs. The CPU's 16-bit kernels are slow, or keep other types.
@@ -20,16 +19,12 @@ _IN_FLOAT32 = re.compile(r"mm(_|$)|mv_?$|dot$|conv|_norm|softmax|attention|_cell
 _WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
-def compute(
-    op: OpOverload, queued: dict[str, Any], seed: Callable[[], int] | None, line: int, targets: Any
-) -> Any:
+def compute(op: OpOverload, arguments: dict[str, Any], seed: Callable[[], int] | None, targets: Any) -> Any:
     """Updates the arguments that the op writes, and stores its results in `targets`, if those are given."""
-    arguments, targets = map_values(DeviceTensor, DeviceTensor.on_host, (queued, targets))
-    arguments |= {name: None for name in ("generator", "device") if name in arguments}
+    arguments = arguments | {name: None for name in ("generator", "device") if name in arguments}
     with drawing_from(torch.Generator().manual_seed(seed())) if seed else contextlib.nullcontext():
         results = _results(op, arguments)
     _store(results, targets)
-    torch_trace.note_op(line, op, arguments, targets)
     return results
 
 

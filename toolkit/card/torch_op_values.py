@@ -88,7 +88,16 @@ def _run_op(op: OpOverload, on_cuda: Callable[[], Any], arguments: dict[str, Any
         inputs, seed = _as_queued(arguments), _seed(op, arguments, device)
         targets = map_values(torch.Tensor, lambda t: DeviceTensor.of(t) if t.is_cuda else None, results)
         line = torch_trace.current_line()
-        _submit(device, op.name(), functools.partial(compute, op, inputs, seed, line, targets))
+        _submit(device, op.name(), functools.partial(_compute_queued, op, inputs, seed, line, targets))
+    return results
+
+
+def _compute_queued(
+    op: OpOverload, queued: dict[str, Any], seed: Callable[[], int] | None, line: int, targets: Any
+) -> Any:
+    arguments, targets = map_values(DeviceTensor, DeviceTensor.on_host, (queued, targets))
+    results = compute(op, arguments, seed, targets)
+    torch_trace.note_op(line, op, arguments, targets)
     return results
 
 
@@ -100,7 +109,7 @@ def _run_at_once(op: OpOverload, arguments: dict[str, Any]) -> Any:
 
     def compute_and_keep() -> None:
         try:
-            outcome.append(compute(op, inputs, seed, line, None))
+            outcome.append(_compute_queued(op, inputs, seed, line, None))
         except Exception as error:
             outcome.append(error)
 

@@ -63,7 +63,7 @@ class Findings:
     def _verdict(self) -> str:
         count = len(self.hazards)
         text = "1 hazard" if count == 1 else f"{count or 'no'} hazards"
-        if not self.is_checked and not (self.ending.error or self.ending.stopped):
+        if not self.is_checked and not self.ending.error:
             text = "unchecked: the script did not use the GPU"
         if self.silenced:
             text += f" ({len(self.silenced)} silenced)"

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from .calibrating import calibrate_to
 from .checking import check
 from .demo import demo_model
 from .emitting import emit_and_report, load_factory
-from .errors import CommandError
+from .errors import CommandError, describe
 from .explaining import explain_to
+from .options import options_from
 from .simulating import simulate
 
 
@@ -28,12 +30,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "calibrate":
             return calibrate_to(args.out)
         factory = demo_model if args.command == "demo" else load_factory(args.factory)
+        options = options_from(args.card, args.option)
         if args.command == "explain":
-            return explain_to(factory, args.out, args.trace, args.dynamic, args.backward)
-        return emit_and_report(factory, args.out, args.arch, args.dynamic, args.backward, not args.no_check)
-    except CommandError as error:
+            return explain_to(factory, args.out, args.trace, args.dynamic, args.backward, options)
+        arch = args.arch or args.card or "sm_90"
+        return emit_and_report(
+            factory, args.out, arch, args.dynamic, args.backward, not args.no_check, options
+        )
+    except (CommandError, OSError) as error:
         print(f"fxpasses {args.command}: {error}", file=sys.stderr)
-        return 2
+    except Exception as error:
+        # Python's own status for this is 1, which here means a hazard.
+        traceback.print_exc()
+        print(f"fxpasses {args.command}: stopped by {describe(error)}", file=sys.stderr)
+    return 2
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,9 +66,13 @@ def _parser() -> argparse.ArgumentParser:
     for command in (demo, emit, explain):
         command.add_argument("--dynamic", action="store_const", const=True, help="compile for symbolic sizes")
         command.add_argument("--backward", action="store_true", help="compile with gradients on")
+        _add_card(command, None)
+        command.add_argument(
+            "--option", action="append", default=[], metavar="NAME=VALUE", help="of a pass, or of Inductor"
+        )
     for command in (demo, emit):
         command.add_argument("--out", type=Path, default=Path("fxpasses-out"), help="default: %(default)s")
-        command.add_argument("--arch", default="sm_90", help=f"{', '.join(ARCH_NAMES)}; default: %(default)s")
+        command.add_argument("--arch", help=f"{', '.join(ARCH_NAMES)}; default: the card's")
         command.add_argument("--no-check", action="store_true", help="do not run the program against eager")
     _add_check(commands.add_parser("check", help="run any CUDA program, and list its hazards and slow lines"))
     _add_simulate(commands.add_parser("simulate", help="run any CUDA program on a simulated card"))

@@ -4,6 +4,7 @@ import copy
 import os
 import pkgutil
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,15 +12,18 @@ from typing import Any
 
 import torch
 
+from fxpasses.analysis import DeviceProfile
+from fxpasses.analysis.cost.cards import DEFAULT_CARD
+from fxpasses.analysis.graph.source_lines import is_torch_file
 from fxpasses.analysis.torch_internals import tree_leaves, tree_map_only
 from fxpasses.emit.program import Program, emit
 from fxpasses.emulator.cards import card_for
-from fxpasses.pipeline import Pipeline
+from fxpasses.pipeline import Pipeline, configured
 from fxpasses.tracing.torch_target import require_cuda_compiler
 from fxpasses.views.schedule import draw_schedules, schedule_of
 from fxpasses.virtual import virtual_gpu
 
-from .errors import CommandError
+from .errors import CommandError, describe, writing
 
 _REMARKS_SHOWN = 12
 
@@ -35,17 +39,32 @@ def load_factory(name: str) -> Callable[[], Any]:
         sys.path.insert(0, str(Path(module).resolve().parent) if is_file else os.getcwd())
         try:
             found = pkgutil.resolve_name(f"{Path(module).stem if is_file else module}:{function}")
-        except (ImportError, AttributeError, ValueError) as error:
-            raise CommandError(f"cannot load {name}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise CommandError(f"cannot load {name}: {describe(error)}") from error
         if not callable(found):
             raise CommandError(f"{name} is a {type(found).__name__}, not a function")
-        return found()
+        try:
+            return found()
+        except (Exception, SystemExit) as error:
+            frames = [
+                frame
+                for frame in traceback.extract_tb(error.__traceback__)
+                if not is_torch_file(frame.filename)
+            ]
+            place = f"{frames[-1].filename}:{frames[-1].lineno}"
+            raise CommandError(f"the factory {name} raised {describe(error)} ({place})") from error
 
     return factory
 
 
 def emit_and_report(
-    factory: Callable[[], Any], folder: Path, arch: str, dynamic: bool | None, backward: bool, check: bool
+    factory: Callable[[], Any],
+    folder: Path,
+    arch: str,
+    dynamic: bool | None,
+    backward: bool,
+    check: bool,
+    options: dict[str, Any],
 ) -> int:
     try:
         card = card_for(arch)
@@ -60,12 +79,15 @@ def emit_and_report(
         with torch.set_grad_enabled(backward):
             settings: dict[str, Any] = {"arch": arch, "dynamic": dynamic, "kwargs": kwargs}
             _step(2, f"compiling with stock Inductor, for an {card.name}")
-            stock = emit(model, *args, pipeline=Pipeline([]), **settings)
+            stock = emit(
+                model, *args, pipeline=Pipeline([]), options=configured(None, options)[1], **settings
+            )
             _step(3, "compiling with fxpasses")
-            program = emit(model, *args, **settings)
-            _show(stock, program)
+            program = emit(model, *args, options=options, **settings)
+            _show(stock, program, DeviceProfile.load(options.get("fxpasses.profile", DEFAULT_CARD)))
             _step(4, "compiling the kernels to PTX and cubins")
-            print(f"      wrote {len(program.save(folder))} files to {folder}")
+            with writing(folder):
+                print(f"      wrote {len(program.save(folder))} files to {folder}")
             _step(5, "running the emitted code against eager" + ("" if check else ": skipped"))
             is_right = not check or _matches_eager(program, model, args, kwargs)
     if check:
@@ -86,17 +108,20 @@ def unpacked(made: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, 
     return model, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}
 
 
-def _show(stock: Program, program: Program) -> None:
+def _show(stock: Program, program: Program, profile: DeviceProfile) -> None:
     print()
     print(
         draw_schedules(
             {
-                "before (stock)": schedule_of(stock._timeline()),
-                "after (fxpasses)": schedule_of(program._timeline()),
+                "before (stock)": schedule_of(stock._timeline(profile)),
+                "after (fxpasses)": schedule_of(program._timeline(profile)),
             }
         )
     )
-    remarks = list(dict.fromkeys(map(str, program.remarks)))
+    for number, graph in enumerate(program.graphs if len(program.graphs) > 1 else [], 1):
+        print(f"graph {number}: {len(graph.kernels)} kernel(s)", graph.graph_break or "")
+    breaks = [graph.graph_break for graph in program.graphs if len(program.graphs) > 1]
+    remarks = list(dict.fromkeys(str(remark) for remark in program.remarks if remark not in breaks))
     hidden = [f"... and {len(remarks) - _REMARKS_SHOWN} more"] if len(remarks) > _REMARKS_SHOWN else []
     print("", *remarks[:_REMARKS_SHOWN], *hidden, "", sep="\n")
 

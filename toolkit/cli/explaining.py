@@ -11,11 +11,16 @@ from fxpasses.explain import explain
 from fxpasses.virtual import virtual_gpu
 
 from .emitting import unpacked
-from .errors import CommandError
+from .errors import CommandError, writing
 
 
 def explain_to(
-    factory: Callable[[], Any], out: Path, trace: Path | None, dynamic: bool | None, backward: bool
+    factory: Callable[[], Any],
+    out: Path,
+    trace: Path | None,
+    dynamic: bool | None,
+    backward: bool,
+    options: dict[str, Any],
 ) -> int:
     for path in filter(None, (out, trace)):
         if not path.parent.is_dir() or path.is_dir():
@@ -23,9 +28,12 @@ def explain_to(
     with nullcontext() if torch.cuda.is_available() else virtual_gpu():
         model, args, kwargs = unpacked(factory())
         with torch.set_grad_enabled(backward):
-            report = explain(model, *args, kwargs=kwargs, dynamic=dynamic)
-    report.save(out)
+            report = explain(model, *args, kwargs=kwargs, dynamic=dynamic, options=options)
+    print(report)
+    with writing(out):
+        report.save(out)
     if trace:
-        report.save_trace(trace)
-    print(f"{report}\n\nwrote {out}")
+        with writing(trace):
+            report.save_trace(trace)
+    print(f"\nwrote {out}")
     return 1 if report.hazards else 0

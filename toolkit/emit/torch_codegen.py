@@ -10,7 +10,6 @@ from torch._inductor.graph import GraphLowering
 
 from fxpasses.emulator.cards import Card
 from fxpasses.emulator.torch_driver import patched
-from fxpasses.tracing.torch_settings import compiling_afresh
 
 from .torch_wrapper import Wrapper
 
@@ -38,8 +37,5 @@ def collected_wrappers(card: Card) -> Iterator[list[Wrapper]]:
         graph.allocated_constant_name[moved] = moved
         return moved
 
-    with (
-        compiling_afresh(),
-        patched({GraphLowering: {"compile_to_module": keep_source, "constant_name": constant_name}}),
-    ):
+    with patched({GraphLowering: {"compile_to_module": keep_source, "constant_name": constant_name}}):
         yield wrappers

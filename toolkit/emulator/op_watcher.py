@@ -18,6 +18,7 @@ from .machine import Machine
 from .torch_hooks import (
     OpOverload,
     TorchDispatchMode,
+    cuda_only_kernel,
     inner_kernel,
     is_faking,
     overrides_dispatch,
@@ -36,6 +37,7 @@ _METADATA_ONLY = {"_unsafe_view", "is_same_size", "is_set_to", "_has_same_storag
 class _Behaviour:
     name: str
     inner_kernel: Callable[..., Any] | None
+    kernel: Callable[..., Any]
     touches_memory: bool
     reads_inputs: bool
     may_hold_the_host: bool
@@ -50,6 +52,7 @@ def _behaviour_of(op: OpOverload) -> _Behaviour:
     return _Behaviour(
         name=name,
         inner_kernel=inner_kernel(op),
+        kernel=cuda_only_kernel(op) or op,
         touches_memory=not is_view and name not in _METADATA_ONLY,
         reads_inputs=not (name.endswith("_like") or name.startswith("new_")),
         may_hold_the_host=may_hold_the_host(name),
@@ -114,7 +117,7 @@ class OpWatcher(TorchDispatchMode):
             if behaviour.is_random and device is not None
             else nullcontext()
         ):
-            result = op(*args, **kwargs)
+            result = behaviour.kernel(*args, **kwargs)
 
         writes = tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in behaviour.written)
         reads = inputs if behaviour.reads_inputs else []

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import OpOverload
@@ -12,9 +13,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fxpasses.card.torch_cpu_kernels import compute
+from fxpasses.card.torch_cuda_only import FORMULAS
+from fxpasses.card.torch_memory import map_values
+
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 _functorch = torch._C._functorch
 
 next_autograd_number = torch._C._autograd._get_sequence_nr
@@ -101,6 +107,30 @@ def observed(function_mode: TorchFunctionMode, dispatch_mode: TorchDispatchMode)
     modes = (function_mode, dispatch_mode)
     with popped(*modes), pushed(*modes), torch._C._EnableTorchFunction():
         yield
+
+
+def cuda_only_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The simulated card's formula for an op that the CPU lacks, such as fused attention."""
+    if op.name() not in FORMULAS or torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
+        return None
+
+    def like(tensor: torch.Tensor, device: str) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip((formal.name for formal in op._schema.arguments), args, strict=False)) | kwargs
+        # Some formulas use autograd, which is off in the midst of a call.
+        unwatched = mock.patch.object(
+            torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward
+        )
+        with torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS), unwatched:
+            arguments = map_values(torch.Tensor, torch.Tensor.detach, arguments)
+            layouts = op(**map_values(torch.Tensor, lambda tensor: like(tensor, "meta"), arguments))
+            results = map_values(torch.Tensor, lambda tensor: like(tensor, "cpu"), layouts)
+            compute(op, arguments, None, results)
+        return results
+
+    return run
 
 
 def inner_kernel(op: OpOverload) -> Callable[..., Any] | None:

@@ -41,17 +41,20 @@ def document(title: str, body: str) -> str:
 
 def fragment(
     name: str,
+    opening: Sequence[tuple[str, str]],
     table: Sequence[Sequence[str]],
     timeline: Picture,
     hazards: Sequence[Hazard],
     remarks: Sequence[tuple[Remark, int]],
     stages: Sequence[Stage],
 ) -> str:
+    answer = "".join(f"<tr>{_cells([label], 'th')}{_cells([text])}</tr>" for label, text in opening)
     heads, *sides = zip(*table, strict=True)
     figures = f"<tr>{_cells(heads, 'th')}</tr>" + "".join(f"<tr>{_cells(side)}</tr>" for side in sides)
     shown, rest = _remarks(remarks[:_REMARKS_SHOWN]), remarks[_REMARKS_SHOWN:]
     sections = [
-        (name, f'<table class="figures">{figures}</table>'),
+        (name, f"<table>{answer}</table>"),
+        ("Beside stock", f'<table class="figures">{figures}</table>'),
         ("Timeline", timeline.inline),
         ("Hazards", "".join(map(_hazard, hazards))),
         ("Remarks", shown + _folded(f"{len(rest)} more", _remarks(rest)) * bool(rest) if remarks else ""),

@@ -12,10 +12,12 @@ from fxpasses.analysis import Hazard
 from fxpasses.passes import Remark
 from fxpasses.tracing.recording import Stage
 from fxpasses.views.picture import Picture
-from fxpasses.views.schedule import Schedule, chrome_trace, draw_schedules
+from fxpasses.views.schedule import Schedule, chrome_trace, draw_schedules, format_bytes, format_seconds
 from fxpasses.views.timeline_picture import draw_timelines
 
 from . import page
+from .answer import Answer
+from .torch_outside_copies import OutsideCopy
 
 FORMAT = 1
 _REMARKS_PRINTED = 20
@@ -32,6 +34,8 @@ class Report:
     remarks: list[Remark]
     # Those that the compiled program still has.
     hazards: list[Hazard]
+    answer: Answer | None = None
+    outside_copies: list[OutsideCopy] = dataclasses.field(default_factory=list)
 
     @property
     def summary(self) -> dict[str, dict[str, float]]:
@@ -49,8 +53,12 @@ class Report:
             return {"graph": stage.graph, "stage": stage.stage, "pass_name": stage.pass_name, "nodes": nodes}
 
         whole = {"format": FORMAT, "name": self.name, "summary": self.summary}
+        whole["answer"] = self.answer and dataclasses.asdict(self.answer)
         whole |= {side: dataclasses.asdict(getattr(self, side)) for side in ("before", "after")}
-        whole |= {part: [*map(dataclasses.asdict, getattr(self, part))] for part in ("remarks", "hazards")}
+        whole |= {
+            part: [*map(dataclasses.asdict, getattr(self, part))]
+            for part in ("remarks", "hazards", "outside_copies")
+        }
         return json.dumps(whole | {"stages": [*map(data, self.stages)]})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -73,17 +81,33 @@ class Report:
         ]
         if len(counted) > _REMARKS_PRINTED:
             remarks.append(f"... and {len(counted) - _REMARKS_PRINTED} more")
-        parts = "\n".join(table), draw_schedules(self._schedules), *map(str, self.hazards), "\n".join(remarks)
+        opening = "\n".join(f"{label:<13}{text}" for label, text in self._opening())
+        parts = (
+            opening,
+            "\n".join(table),
+            draw_schedules(self._schedules),
+            *map(str, self.hazards),
+            "\n".join(remarks),
+        )
         return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
         return page.fragment(
-            self.name, self._table(), self.timeline, self.hazards, self._counted_remarks(), self.stages
+            self.name,
+            self._opening(),
+            self._table(),
+            self.timeline,
+            self.hazards,
+            self._counted_remarks(),
+            self.stages,
         )
 
     @property
     def _schedules(self) -> dict[str, Schedule]:
         return {"before (stock)": self.before, "after (fxpasses)": self.after}
+
+    def _opening(self) -> list[tuple[str, str]]:
+        return self.answer.rows(self.before, self.after) if self.answer else []
 
     def _counted_remarks(self) -> list[tuple[Remark, int]]:
         """What was declined comes first, since that is what the user can change."""
@@ -92,12 +116,12 @@ class Report:
     def _table(self) -> list[tuple[str, ...]]:
         def column(title: str, schedule: Schedule) -> list[str]:
             figures = _figures(schedule)
-            copied = _size(figures["bytes"]) if schedule.kind == "modelled" else "not known"
-            time, peak = f"{schedule.seconds * 1e3:.3g} ms", _size(schedule.peak_bytes)
+            copied = format_bytes(figures["bytes"]) if schedule.kind == "modelled" else "not known"
+            time, peak = format_seconds(schedule.seconds), format_bytes(schedule.peak_bytes)
             return [title, str(figures["copies"]), copied, str(figures["host_waits"]), time, peak]
 
         kind = self.after.kind
-        labels = ["", "copies", "bytes copied", "host waits", f"time, {kind}", f"peak memory, {kind}"]
+        labels = ["", "copies", "bytes copied", "host waits", f"time, {kind}", f"own memory, {kind}"]
         return list(zip(labels, column("before", self.before), column("after", self.after), strict=True))
 
 
@@ -110,7 +134,3 @@ def _figures(schedule: Schedule) -> dict[str, float]:
         "seconds": schedule.seconds,
         "peak_bytes": schedule.peak_bytes,
     }
-
-
-def _size(nbytes: float) -> str:
-    return f"{nbytes / 2**20:,.1f} MiB" if nbytes >= 2**20 else f"{nbytes:,.0f} B"

@@ -1,53 +1,52 @@
-"""The schedule of one call: from the cost model, or from torch's profiler."""
+"""The schedule of one call on a real GPU, from torch's profiler."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch.autograd.graph import get_gradient_edge
 
-from fxpasses.analysis import DeviceProfile
-from fxpasses.analysis.cost.op_costs import peak_bytes
-from fxpasses.analysis.cost.timeline import HOST, Timeline
-from fxpasses.analysis.graph.user_streams import Streams, uses_streams
+from fxpasses.analysis.cost.timeline import HOST
 from fxpasses.analysis.torch_internals import tree_leaves
-from fxpasses.views.schedule import Arrow, Bar, Schedule, schedule_of
+from fxpasses.views.schedule import Bar, Schedule
 
 _COPIES = {"Memcpy HtoD": "upload", "Memcpy DtoH": "download"}
 
 
-def modelled(
-    graph: fx.Graph, profile: DeviceProfile | None, racing: Collection[fx.Node | None], is_pageable: bool
+def measured(
+    function: Callable[..., Any], args: Any, kwargs: Any, tensors: list[torch.Tensor], **settings: Any
 ) -> Schedule:
-    streams = Streams(graph) if uses_streams(graph) else None
-    timeline = Timeline.of(graph.nodes, profile or DeviceProfile(), streams, is_pageable)
-    drawn = {span.node for span in timeline.spans}
-    # A node that fuses has no bar of its own, so the mark goes to its kernel's.
-    marked = set(filter(None, racing))
-    for node in graph.nodes:
-        marked.update(node.users if node in marked and node not in drawn else ())
-    return replace(schedule_of(timeline, marked), peak_bytes=peak_bytes(graph))
+    """`tensors` keep their gradients, even if the function calls `backward` itself."""
+    gradients = {tensor: tensor.grad for tensor in tensors if tensor.requires_grad and tensor.is_leaf}
+    try:
+        for tensor in gradients:
+            tensor.grad = None
+        return _profiled(torch.compile(function, **settings), args, kwargs)
+    finally:
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient
 
 
-def joined(parts: Iterable[Schedule]) -> Schedule:
-    """One after another. The peak is that of the largest."""
-    bars, arrows, start, peak = list[Bar](), list[Arrow](), 0.0, 0
-    for part in parts:
-        bars += (replace(bar, start=bar.start + start, end=bar.end + start) for bar in part.bars)
-        arrows += (replace(a, start=a.start + start, end=a.end + start) for a in part.arrows)
-        start, peak = start + part.seconds, max(peak, part.peak_bytes)
-    return Schedule("modelled", start, bars, arrows, peak)
+def _leaves_of(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    nodes: list[Any] = [get_gradient_edge(result).node for result in results]
+    seen = set(nodes)
+    for node in nodes:
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        nodes += earlier
+        seen |= earlier
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def measured(function: Callable[..., Any], args: Any, kwargs: Any, **settings: Any) -> Schedule:
-    compiled = torch.compile(function, **settings)
-
+def _profiled(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Schedule:
     def call() -> None:
         results = [
             leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if getattr(leaf, "requires_grad", False)
         ]
-        torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+        if results:
+            torch.autograd.grad(
+                results, _leaves_of(results), [*map(torch.ones_like, results)], allow_unused=True
+            )
 
     for _ in range(2):
         call()

@@ -43,6 +43,7 @@ NEW_PATHS = {
     "emit.torch_settings": "tracing.torch_settings",
     "emit.torch_target": "tracing.torch_target",
     "emit.torch_tracing": "tracing.torch_tracing",
+    "explain.torch_frames": "tracing.torch_frames",
     "passes.base": "passes.infra.base",
     "passes.checkpoint": "passes.infra.rollback",
     "passes.editing": "passes.infra.builders",

@@ -39,7 +39,7 @@ class Recording:
     def __init__(self, pipeline: Pipeline, finished: Callable[[fx.Graph], None] = lambda graph: None) -> None:
         self.stages: list[Stage] = []
         self.remarks: list[Remark] = []
-        self._finished, self._graphs = finished, 0
+        self.finished, self._graphs = finished, 0
         self._pipeline = pipeline
         self._passes = {phase: passes_at(pipeline, phase) for phase in HOOKS}
 
@@ -66,7 +66,7 @@ class Recording:
             before, rows = rows, rows_of(graph)
             self.stages.append(Stage(title, phase, each.name, rows, before))
         if phase == "post_grad":
-            self._finished(graph)
+            self.finished(graph)
 
 
 @dataclass(eq=False)

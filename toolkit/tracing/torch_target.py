@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C import DispatchKey
 from torch._dynamo import convert_frame, device_interface
+from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch._subclasses.meta_utils import MetaTensorDescriber
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxpasses.emulator.cards import CARDS, Card
 from fxpasses.emulator.gpu import VirtualGpu, open_gpu, opened
@@ -23,6 +24,7 @@ from fxpasses.emulator.torch_driver import CONVERT_FRAME, Patches, patched
 from fxpasses.passes.inductor.patches import tracing_pin_memory
 
 from . import torch_autograd
+from .torch_attention import attention_as_on
 from .torch_settings import compiling_afresh
 
 # The patches are for the whole process.
@@ -65,7 +67,8 @@ def declared(card: Card) -> Iterator[None]:
             stack.enter_context(gpu._unobserved())
             stack.enter_context(patched(_without_a_driver(gpu)))
             stack.enter_context(_constants_kept_on_the_host())
-            stack.enter_context(_attention_unfused_on_the_gpu())
+            stack.enter_context(_constants_pinned_in_a_second_step())
+            stack.enter_context(attention_as_on(card))
         stack.enter_context(tracing_pin_memory())
         stack.enter_context(_forgetting_the_device())
         stack.enter_context(patched(_card(card)))
@@ -73,9 +76,9 @@ def declared(card: Card) -> Iterator[None]:
 
 
 @contextmanager
-def compiling_for_a_gpu() -> Iterator[None]:
-    """For an H100, and with no cache."""
-    with declared(CARDS["sm_90"]), compiling_afresh():
+def compiling_for_a_gpu(card: Card = CARDS["sm_90"]) -> Iterator[None]:
+    """With no cache."""
+    with declared(card), compiling_afresh():
         try:
             yield
         except RuntimeError as error:
@@ -140,22 +143,18 @@ def _constants_kept_on_the_host() -> Iterator[None]:
 
 
 @contextmanager
-def _attention_unfused_on_the_gpu() -> Iterator[None]:
-    """torch asks the driver which fused call to use. The host's has the same switch, and needs none."""
-    attention, key = (
-        torch.ops.aten.scaled_dot_product_attention.default,
-        DispatchKey.CompositeImplicitAutograd,
-    )
-    on_the_host = [SDPBackend.MATH]
-    if torch.backends.cuda.flash_sdp_enabled():
-        on_the_host.append(SDPBackend.FLASH_ATTENTION)
+def _constants_pinned_in_a_second_step() -> Iterator[None]:
+    """Tracing `torch.tensor(data, pin_memory=True)` would really pin memory."""
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    torchs_own = handlers[torch.tensor]
 
-    def choose(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with sdpa_kernel(on_the_host if query.is_cpu else SDPBackend.MATH):
-            return attention._op_dk(key, query, *args, **kwargs)
+    def trace(function: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        pins = kwargs.pop("pin_memory", None)
+        if pins is not None and pins.as_python_constant():
+            return function.call_function(tracer, args, kwargs).call_method(tracer, "pin_memory", [], {})
+        return torchs_own(function, tracer, *args, **kwargs)
 
-    kernels = {"py_kernels": attention.py_kernels | {key: choose}, "_dispatch_cache": {}}
-    with sdpa_kernel(SDPBackend.MATH), patched({attention: kernels}):
+    with mock.patch.dict(handlers, {torch.tensor: trace}):
         yield
 
 

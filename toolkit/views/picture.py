@@ -11,6 +11,7 @@ COLOURS = {
     "kernel": "#3b7dd8",
     "upload": "#c96a00",
     "download": "#1f9168",
+    "host": "#8a5cc2",
     "wait": "#858585",
     "hazard": "#e5373c",
 }

@@ -9,7 +9,7 @@ from torch._dynamo.backends import debugging
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import Unsupported
 
-from fxpasses.emit.program import Program, emit
+from fxpasses.emit.program import Emitter, Program
 from fxpasses.emulator.gpu import open_gpu
 from fxpasses.emulator.machine import NotModelledError
 from fxpasses.passes.infra.switches import config
@@ -60,9 +60,7 @@ def _emitting(
         # As in torch.compile, sizes turn symbolic once the first program has not been enough.
         is_dynamic = True if known and dynamic is None else dynamic
         try:
-            program = emit(
-                function, *args, kwargs=kwargs, pipeline=pipeline, dynamic=is_dynamic, options=options
-            )
+            program = Emitter(function, "sm_90", pipeline, is_dynamic, options).whole(args, kwargs)
         except Unsupported as error:
             raise NotModelledError("a compiled function with a graph break") from error
         known.append(program)

@@ -2,12 +2,16 @@
 
 import itertools
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
 from op_samples import ops_and_samples
+from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fxpasses
 from fxpasses.analysis.cuda_rules import hold_of, needs_a_device_temporary, needs_a_host_temporary
 from fxpasses.card.driver import usage_so_far
 
@@ -108,3 +112,30 @@ def test_an_upload_has_the_temporaries_that_the_rules_say(dtype, non_blocking):
         )
         if not non_blocking:
             assert on_device == needs_a_device_temporary(target, source), (source_layout, target_layout)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_virtual_gpus_autocast_gives_the_cards_types(dtype):
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    covered = {name.removeprefix("aten::").partition(".")[0] for name in names}
+    infos = [info for info in op_db if (info.aten_name or info.name.rpartition(".")[2]) in covered]
+
+    def result_types(samples):
+        types = {}
+        for label, (info, sample) in samples.items():
+            inputs = tree_map_only(
+                torch.Tensor,
+                lambda t: (t.to(dtype) if t.is_floating_point() else t).cuda(),
+                (sample.input, sample.args, sample.kwargs),
+            )
+            with suppress(RuntimeError), torch.autocast("cuda"):
+                types[label] = tree_leaves(info.op(inputs[0], *inputs[1], **inputs[2]))[0].dtype
+        return types
+
+    samples = {info.full_name: (info, next(iter(info.sample_inputs("cpu", torch.float32)))) for info in infos}
+    on_the_card = result_types(samples)
+    with fxpasses.virtual_gpu():
+        virtual = result_types(samples)
+    shared = on_the_card.keys() & virtual.keys()
+    assert len(shared) > 60
+    assert {name: virtual[name] for name in shared} == {name: on_the_card[name] for name in shared}

@@ -106,7 +106,9 @@ def test_a_torch_for_the_cpu_alone_is_named(capsys, monkeypatch):
     assert "needs a CUDA build of torch" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("build", [building.driver_library, building.timed_ops_library])
+@pytest.mark.parametrize(
+    "build", [building.driver_library, building.timed_ops_library, building.allocations_library]
+)
 def test_the_native_part_builds_with_no_warning(build):
     assert build(("-Wall", "-Wextra", "-Werror")).is_file()
 

@@ -1,12 +1,20 @@
-"""Two ranks over NCCL: each collective's values, then DDP and FSDP2 with offload against one process."""
+"""Two ranks over NCCL: each collective's values, then DDP and FSDP2 with offload against one process.
+
+Last come two races, whose lines are marked.
+"""
 
 import copy
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from mutating import without
 
 
 def collectives(rank):
@@ -58,6 +66,8 @@ def main(rank, store):
     work = dist.all_reduce(total, async_op=True)
     total.sum()  # before the wait
     work.wait()
+    with without(_fsdp_collectives.foreach_all_gather_copy_out, "wait_event"):
+        sharded(torch.ones(1, 4, device="cuda"))  # before the weights are gathered
     dist.destroy_process_group()
 
 

@@ -1,31 +1,31 @@
-"""Runs the scripts of the files given, each from a copy named after it, so that a hazard names its script.
+"""Runs each of the functions named, in one process, since starting one takes seconds.
 
-One process serves for all, since starting one takes seconds.
+After each, it writes the function's name and its error into the trace.
 """
 
 import gc
 import json
-import runpy
-import shutil
+import pkgutil
 import sys
 import threading
 import traceback
 from pathlib import Path
 
 import torch
+from fxpasses_card.driver import library
 
-folder, errors = Path(sys.argv[1]), {}
-for name, source in json.loads(sys.argv[2]).items():
-    threads = set(threading.enumerate())
+sys.path[:0] = map(str, Path(__file__).parents[2:4])
+for name in sys.argv[1:]:
+    threads, error = set(threading.enumerate()), None
     try:
-        runpy.run_path(shutil.copy(source, folder / f"{name}.py"))[name]()
+        pkgutil.resolve_name(name)()
     except Exception:
-        errors[name] = traceback.format_exc()
+        error = traceback.format_exc()
     for thread in set(threading.enumerate()) - threads:
         if not thread.daemon:
-            thread.join()
-    gc.collect(1)
+            thread.join(10)
     torch.set_default_device(None)
     for device in range(torch.cuda.device_count()):
         torch.cuda.synchronize(device)
-(folder / "errors.json").write_text(json.dumps(errors))
+    gc.collect(1)
+    library.card_trace(json.dumps(["finished", name, error]).encode())

@@ -98,10 +98,60 @@ def test_cpp_host_code_is_an_option():
     assert program.kernels[0].cubin.startswith(b"\x7fELF")
 
 
-def test_unfused_attention_is_reported(gpu):
-    q = torch.randn(1, 2, 8, 8, device="cuda", dtype=torch.half)
-    program = fxpasses.emit(lambda q: nn.functional.scaled_dot_product_attention(q, q, q), q)
-    assert any("attention is emitted as matmuls" in remark.message for remark in program.remarks)
+@pytest.mark.parametrize(
+    ("arch", "dtype", "width", "is_masked", "call"),
+    [
+        ("sm_90", torch.half, 16, True, "cudnn"),
+        ("sm_90", torch.half, 12, False, "flash"),
+        ("sm_90", torch.float, 16, True, "efficient"),
+        ("rtx4090", torch.bfloat16, 16, False, "flash"),
+    ],
+)
+def test_attention_is_the_fused_call_that_the_card_would_get(gpu, arch, dtype, width, is_masked, call):
+    q = torch.randn(1, 2, 5, width, device="cuda", dtype=dtype, requires_grad=True)
+    mask = torch.ones(5, 5, dtype=torch.bool, device="cuda").tril() if is_masked else None
+
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+    program = fxpasses.emit(attend, q, arch=arch)
+    assert f"_scaled_dot_product_{call}_attention" in program.wrapper
+    actual, expected = ((y, *torch.autograd.grad(y.sum(), q)) for y in (program(q), attend(q)))
+    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0.05)
+
+
+def test_a_pinned_constant_traces(gpu):
+    def shifted(x):
+        return x + torch.tensor([1.0, 2.0], pin_memory=True).to("cuda", non_blocking=True)
+
+    x = torch.ones(2, device="cuda")
+    assert fxpasses.emit(shifted, x)(x).tolist() == [2, 3]
+
+
+def test_each_graph_is_shown_with_the_reason_for_its_break_and_saving_replaces_the_last_program(
+    gpu, tmp_path
+):
+    def branching(x):
+        x = x.cuda().sin()
+        return x.cos() if x.sum() > 0 else x.tanh()
+
+    program = fxpasses.emit(branching, x := torch.ones(2))
+    first, second = program.graphs
+    assert (
+        "a branch on a tensor's value" in first.graph_break.message
+        and "x.sum()" in first.graph_break.line.code
+    )
+    assert second.graph_break is None and "cos" in second.wrapper and second.wrapper in program.wrapper
+    torch.testing.assert_close(program(x), branching(x))
+    with pytest.raises(ValueError, match="emitted for other inputs"):
+        program(-x)
+
+    assert tmp_path / "forward_2.py" in program.save(tmp_path)
+    mine = {tmp_path / "forward" / "notes.py", tmp_path / "backward.py"}
+    for path in mine:
+        path.write_text("mine")
+    written = fxpasses.emit(lambda x: x.cuda().exp(), x).save(tmp_path)
+    assert set(tmp_path.rglob("*")) == {*written, *mine, tmp_path / "forward"}
 
 
 MODELS = {

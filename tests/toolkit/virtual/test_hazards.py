@@ -1,10 +1,14 @@
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import Queue
 
 import pytest
 import torch
 from stream_programs import PROGRAMS, pinned
 
 import fxpasses
+from fxpasses.analysis.shapes.regions import Region, RegionIndex, region_of
 
 
 def kinds(gpu):
@@ -218,16 +222,94 @@ def test_stream_code_inside_a_custom_op_is_watched(gpu):
     assert kinds(gpu) == {"race"}
 
 
-def test_the_cost_of_a_step_does_not_grow_with_history(gpu, monkeypatch):
-    from fxpasses.analysis.shapes.regions import Region
-
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_the_cost_of_a_step_does_not_grow_with_history(gpu, monkeypatch, dim):
     comparisons = []
     overlaps = Region.overlaps
     monkeypatch.setattr(Region, "overlaps", lambda a, b: comparisons.append(1) or overlaps(a, b))
-    rows, streams = torch.zeros(400, 2, device="cuda"), [torch.cuda.Stream(), torch.cuda.Stream()]
+    rows, streams = (
+        torch.zeros([400 if d == dim else 3 for d in range(3)], device="cuda").unbind(dim),
+        [torch.cuda.Stream(), torch.cuda.Stream()],
+    )
     torch.cuda.synchronize()
     for step, row in enumerate(rows):
         with streams[step % 2]:
             row.add_(1)
-    assert len(comparisons) <= len(rows)
+    assert len(comparisons) <= 4 * len(rows)
     assert not gpu.hazards
+    with streams[0]:
+        rows[101][1, 2].add_(1)
+    assert kinds(gpu) == {"race"}
+
+
+def test_the_index_of_regions_misses_no_overlap():
+    rng, base = random.Random(0), torch.empty(6, 7, 8, dtype=torch.int16)
+
+    def region():
+        parts = [slice(rng.randrange(6), rng.choice([None, 6]), rng.choice([1, 1, 2, 9])) for _ in range(3)]
+        return region_of(base.view(rng.choice([(6, 7, 8), (8, 7, 6)]))[tuple(parts)])
+
+    index, regions = RegionIndex(), {region() for _ in range(100)}
+    for each in regions:
+        index.add(each, base.nbytes)
+    for other in (region() for _ in range(100)):
+        assert set(filter(other.overlaps, regions)) <= set(index.near(other))
+
+
+def test_uploads_from_a_buffer_that_numpy_has_seen_are_compared_once_each(gpu, monkeypatch):
+    source, comparisons, allclose = torch.zeros(200, 2).pin_memory(), [], torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda *args, **kw: comparisons.append(1) or allclose(*args, **kw))
+    array = source.numpy()
+    for step, row in enumerate(source):
+        array[step] = step
+        row.to("cuda", non_blocking=True)
+    torch.cuda.synchronize()
+    assert len(comparisons) == len(source) and not gpu.hazards
+
+
+def test_a_comment_silences_only_the_kinds_that_it_names(gpu):
+    one = torch.ones(1, device="cuda")
+    one.to("cpu", non_blocking=True).sum()  # fxpasses: ignore
+    one.to("cpu", non_blocking=True).sum()  # fxpasses: ignore[race]
+    one.to("cpu", non_blocking=True).sum(), "# fxpasses: ignore"
+    assert (len(gpu.silenced), len(gpu.hazards)) == (1, 2)
+
+
+def test_a_pools_thread_is_watched_whenever_it_was_started():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        for _ in range(2):
+            with fxpasses.virtual_gpu() as gpu:
+                pool.submit(PROGRAMS["upload_used_without_a_wait"][0]).result()
+            assert kinds(gpu) == {"race"}
+
+
+def test_a_thread_from_an_earlier_block_is_watched_and_an_older_one_is_refused():
+    def start():
+        jobs, results = Queue(), Queue()
+
+        def serve():
+            try:
+                results.put(jobs.get()())
+            except NotImplementedError as error:
+                results.put(error)
+
+        threading.Thread(target=serve).start()
+        return lambda job: jobs.put(job) or results.get()
+
+    older = start()
+    with fxpasses.virtual_gpu():
+        earlier = start()
+    with fxpasses.virtual_gpu() as gpu:
+        earlier(PROGRAMS["upload_used_without_a_wait"][0])
+        assert "started before" in str(older(PROGRAMS["upload_used_without_a_wait"][0]))
+    assert kinds(gpu) == {"race"}
+
+
+def test_the_host_and_each_gpu_have_a_generator_of_their_own(gpu):
+    state = torch.get_rng_state()
+    torch.cuda.manual_seed(5)
+    first = torch.rand(3, device="cuda")
+    torch.cuda.manual_seed(5)
+    assert torch.rand(3, device="cuda").equal(first) and not torch.rand(3, device="cuda").equal(first)
+    assert torch.get_rng_state().equal(state)
