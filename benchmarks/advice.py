@@ -122,9 +122,8 @@ def main() -> None:
             after = seconds_of(*case)
         assert report.answer and report.answer.advice
         advice = report.answer.advice
-        print(
-            f"{advice.kind:16} modelled {report.after.seconds / advice.seconds:5.2f}x, timed {before / after:5.2f}x"
-        )
+        promised = report.after.seconds / advice.seconds
+        print(f"{advice.kind:16} modelled {promised:5.2f}x, timed {before / after:5.2f}x")
 
 
 if __name__ == "__main__":

@@ -154,7 +154,9 @@ class Case:
                 own = [p0.to("cuda", non_blocking=True), d0.to("cpu", non_blocking=True)]
                 p1.copy_(d0, non_blocking=True)
             results = function(*args)
-            for index in self._pageable.setdefault(args[0].shape, _pageable_results(results, args)):
+            # Backward may need a result as it is.
+            reusable = [] if self.trained else _pageable_results(results, args)
+            for index in self._pageable.setdefault(args[0].shape, reusable):
                 own.append(results[index].detach().to("cuda", non_blocking=True))
                 results[index].data.neg_()
             return [*results, *own]
@@ -247,7 +249,7 @@ def emitted(function, args, pipeline, dynamic):
 
 def _failure(error):
     """Cut short, since the names of nodes come later and differ between backends."""
-    return f"{type(error).__name__}: {error}"[:70]
+    return re.sub(r"backend='\w+'", "the backend", f"{type(error).__name__}: {error}")[:70]
 
 
 def _is_torchs_failure(outcome):

@@ -21,6 +21,32 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "two uploads whose waits change places": case(
+        "t = torch.empty_like(d1).copy_(p1, ASYNC); n = d1.long().flatten().bincount(); u = d1.to('cpu', ASYNC); "
+        "v = p0.t().to('cuda', torch.float16, ASYNC); w = u.reshape(-1)",
+        "t v w",
+        always_overlap=False,
+    ),
+    "a tensor from a side stream that only lends its type": case(
+        ON_THE_SIDE.format("t = d1 * 2", "pass")
+        + "; u = t + 1; v = h0.type_as(t); "
+        + ON_THE_SIDE.format("pass", "pass"),
+        "u v",
+    ),
+    "a source that races with two uploads, if it is pinned": case(
+        "d0[1:3].copy_(h1[:2], ASYNC); t = h1.to('cuda', ASYNC); h1.neg_(); u = t.sum(0).to('cpu', ASYNC)",
+        "u",
+    ),
+    "a pageable result overwritten from a pinned tensor": case(
+        "t = torch.empty(h0.shape, pin_memory=True).copy_(h0); u = d1.cpu(); u.copy_(t)", "u"
+    ),
+    "an unused download on a side stream": case(
+        "t = d1.long().flatten().bincount().sum(); "
+        + ON_THE_SIDE.format("u = d1.t().to('cpu', torch.float64, ASYNC)", "d1.add_(d0)")
+        + "; v = u.t().to('cuda', torch.float16, ASYNC); w = t.sum(0)",
+        "w",
+        always_overlap=False,
+    ),
     "a copy of a filled input": case("d1.copy_(p0, ASYNC); t = d1.clone()", "t"),
     "a copy of a filled input, overwritten": case("d1.copy_(p0); t = d1.clone(); t.copy_(p1, ASYNC)", "t"),
     "a filled input copied to another": case("d1.copy_(p0); d0.copy_(d1); d1.copy_(p1)"),

@@ -24,6 +24,7 @@ from fxpasses.analysis.graph.user_streams import is_record
 from fxpasses.analysis.torch_internals import without_guards
 
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_LIKE_ANOTHER = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 # They keep their operands alive, and touch no element.
 _HOLD_ONLY = {view.op for view in (Wait, WaitOnHost, FinishUploads, WaitIfPinned, KeepAlive, StreamBoundary)}
 
@@ -37,6 +38,14 @@ class Access(NamedTuple):
 
 def only_allocates(node: fx.Node) -> bool:
     return op_name(node).removeprefix("aten::") in _UNWRITTEN
+
+
+def data_operands(node: fx.Node) -> list[fx.Node]:
+    """Not one that only lends its shape, type or device: a compiled graph neither reads nor holds it."""
+    name = op_name(node).removeprefix("aten::")
+    if name.endswith("_like") or name.startswith("new_"):
+        return node.all_input_nodes[1:]
+    return node.all_input_nodes[:1] if name in _LIKE_ANOTHER else node.all_input_nodes
 
 
 def accesses_of(node: fx.Node) -> list[Access]:
@@ -58,9 +67,7 @@ def accesses_of(node: fx.Node) -> list[Access]:
     asks_metadata = not results and value_of(node) is not None and not reads_values(name)
     if not written and (is_alias or is_unpacking or asks_metadata):
         return []
-    bare_name = name.removeprefix("aten::")
-    is_read = not (bare_name.endswith("_like") or bare_name.startswith("new_"))
-    read = [operand for operand in node.all_input_nodes if is_read and operand not in written]
+    read = [operand for operand in data_operands(node) if operand not in written]
     return [
         *(Access(operand, view, False) for operand in read for view in tensors_of(operand)),
         *(Access(target, view, True) for target in written for view in _written_views(node, target)),

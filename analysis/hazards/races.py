@@ -19,7 +19,7 @@ from fxpasses.analysis.graph.user_streams import Streams, has_streams
 from fxpasses.analysis.shapes.overlap import overlaps, view_key
 from fxpasses.analysis.torch_internals import device_of
 
-from .accesses import Access, only_allocates
+from .accesses import Access, data_operands, only_allocates
 from .blocking import blocks_in_eager
 from .happens_before import HOST, HappensBefore, Step
 from .hazard import Hazard, HazardKind, host_wait_fix, record_fix, wait_fix
@@ -136,7 +136,7 @@ class StreamAnalysis:
             is_unpacked = result is node or result.target is operator.getitem
             if is_unpacked and self._owners[result] is result and result not in self._storages:
                 self._allocate(result, node)
-        for operand in node.all_input_nodes:
+        for operand in data_operands(node):
             if storage := self.storage_of(operand):
                 storage.last_holder = node
         if (record := self.streams.recorded_at(node)) and (storage := self.storage_of(record[0])):

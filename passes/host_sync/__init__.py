@@ -15,6 +15,7 @@ from .guarantees import (
     finish_before_return,
     holds_the_host_anyway,
     is_done_with_its_source,
+    is_private_and_pinned,
     note_guarantees,
     settle_guarantees,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "host_touches_target",
     "host_waits_for",
     "is_done_with_its_source",
+    "is_private_and_pinned",
     "keeping_callers_work_finished",
     "merge_blocking_uploads",
     "no_upload_is_awaited",

@@ -18,6 +18,8 @@ from fxpasses.analysis.shapes.strides import compiled_layout
 
 from .callers_work import note_callers_work
 
+_PRIVATE_NOTE = "fxpasses_private"
+
 
 def is_done_with_its_source(spelling: Spelling) -> bool:
     """Whether eager has read the source of an async upload on return. We cast and reorder on the GPU."""
@@ -84,11 +86,25 @@ def note_guarantees(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> No
 
 def _note_private_pinned_results(graph: fx.Graph, lowered: list[fx.Node]) -> None:
     copies = (copy for node in lowered if (copy := UnsplitTransfer.match(node)) and copy.device.type == "cpu")
-    if pinned := [copy for copy in copies if copy.pin or copy.non_blocking]:
+    pinned = [copy for copy in copies if copy.pin or copy.non_blocking]
+    factories = [node for node in graph.nodes if node.kwargs.get("pin_memory")] if lowered else []
+    if pinned or factories:
         owners = storage_owners(graph)
         returned = {owners[result] for result in graph.output_node().all_input_nodes}
         for copy in pinned:
             copy.update(is_private=copy.node not in returned)
+        for factory in set(factories) - returned:
+            factory.meta["custom"] = factory.meta.get("custom", {}) | {_PRIVATE_NOTE: True}
+
+
+def is_private_and_pinned(node: fx.Node) -> bool:
+    """Whether the node of a post-grad graph makes pinned memory that eager's caller does not get."""
+    # A functional write takes the layout of what it overwrites, and so is pinned too.
+    while op_name(node) in ("aten::copy", "aten::slice_scatter", "aten::select_scatter"):
+        node = node.all_input_nodes[0]
+    if copy := UnsplitTransfer.match(node):
+        return copy.is_private and copy.device.type == "cpu"
+    return bool(node.kwargs.get("pin_memory") and node.meta.get("custom", {}).get(_PRIVATE_NOTE))
 
 
 def settle_guarantees(graph: fx.Graph) -> None:

@@ -58,7 +58,8 @@ def place_waits(graph: fx.Graph, waits: dict[fx.Node, bool]) -> Iterator[tuple[f
     yield from ((node, _READ_LATE) for node in read)
 
     # A stream works in order, so one wait for the last copy covers them all.
-    for device, node in {unread[node]: node for node in graph.nodes if node in unread}.items():
+    in_order_of_issue = sorted(unread, key=lambda node: node.all_input_nodes[0])
+    for device, node in {unread[node]: node for node in in_order_of_issue}.items():
         if last := Wait.match(node):
             last.update(on_host=True)
         else:

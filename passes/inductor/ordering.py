@@ -68,6 +68,8 @@ class Chain:
         link = next(
             op for op in reversed(graph.operations[self._seen :]) if isinstance(op, ir.FallbackKernel)
         )
+        # Were the scheduler to drop a link whose result is unused, the chain would come apart there.
+        link.has_side_effects = lambda: True  # type: ignore[method-assign]
         if link.get_device() is None:
             # The scheduler holds host kernels back to fuse them, until it meets a call that has a device.
             devices = (operation.get_device() for operation in reversed(graph.operations))

@@ -89,12 +89,21 @@ def _needs_an_event(start: Start) -> bool:
 
 def _start(source: Any, *plan: Any) -> Any:
     start = Start.of(V.graph.current_node)
+    patches.wrap_method(V.graph, "finalize", _keep_pinned_buffers_from_reuse)
     if start.copy_stream:
         # They would copy each upload again, into an input buffer of their own.
         V.graph.disable_cudagraphs_reason = "fxpasses overlaps the graph's copies"
     if not _needs_an_event(start):
         return _on_the_callers_stream(source, start.device, start.non_blocking, start.pin)
     return _call_copy(Start.op, source, *plan)
+
+
+def _keep_pinned_buffers_from_reuse(graph: Any, finalize: Any) -> None:
+    """Inductor would compute a pageable result in the place of one, and the caller would get it pinned."""
+    for buffer in graph.buffers:
+        if getattr(buffer.get_output_spec(), "is_pinned", False):
+            graph.never_reuse_buffers.add(buffer.get_name())
+    finalize()
 
 
 def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool, pin: bool) -> Any:
@@ -177,6 +186,7 @@ def _transfer(
     source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool
 ) -> Any:
     """For a graph that no post-grad pass has split."""
+    patches.wrap_method(V.graph, "finalize", _keep_pinned_buffers_from_reuse)
     if source.get_device().type == device.type:
         return call_in_order(UnsplitTransfer.op, _packed(source), device, non_blocking, pin, awaited)
     target = _on_the_callers_stream(source, device, non_blocking, pin)

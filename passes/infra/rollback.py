@@ -47,7 +47,7 @@ class Snapshot:
 class Checkpoint(Snapshot):
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__(graph)
-        self._hazards = Counter(hazard.kind for hazard in _hazards(graph))
+        self._hazards = _counted(_hazards(graph))
         self._inputs = _input_names(graph)
         self._shape_env = next(filter(None, (shape_env_of(value_of(node)) for node in graph.nodes)), None)
         self._guard_count = len(self._shape_env.guards) if self._shape_env else 0
@@ -59,7 +59,7 @@ class Checkpoint(Snapshot):
         if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
             raise VerificationError(f"the pass added the guard {added[0].expr}", "guards")
         hazards = _hazards(self._graph)
-        if new := Counter(hazard.kind for hazard in hazards) - self._hazards:
+        if new := _counted(hazards) - self._hazards:
             raise VerificationError(
                 f"the pass added a {next(h for h in hazards if h.kind in new)}", "hazards"
             )
@@ -68,6 +68,11 @@ class Checkpoint(Snapshot):
                 raise VerificationError(
                     f"the pass left a bad fxpasses::{view.name}, {view.node.name}: {fault}"
                 )
+
+
+def _counted(hazards: list[Hazard]) -> Counter[str]:
+    """A line that races with two copies is one fault, whether those share a stream or not."""
+    return Counter(kind for kind, _ in {(hazard.kind, hazard.second) for hazard in hazards})
 
 
 def _input_names(graph: fx.Graph) -> list[str]:

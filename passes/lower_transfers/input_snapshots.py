@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import UnsplitTransfer
 from fxpasses.analysis.graph.aliases import is_view, reinplaced_into, storage_owners, viewed_by
 from fxpasses.analysis.graph.nodes import argument
 from fxpasses.analysis.graph.transfers import in_place_transfer_at
 from fxpasses.analysis.graph.user_streams import uses_streams
+from fxpasses.passes import host_sync
 from fxpasses.passes.infra.builders import insert_call
 from fxpasses.passes.infra.torch_internals import callers_results, outputs_that_view_inputs
 
@@ -61,10 +61,8 @@ def restore_snapshots(graph: fx.Graph) -> None:
 
 
 def keep_results_pageable(graph: fx.Graph) -> None:
-    """Inductor also drops the `clone` of a pinned download, and the caller would then get pinned memory."""
-    private = {
-        copy.node for copy in UnsplitTransfer.all_in(graph) if copy.is_private and copy.device.type == "cpu"
-    }
+    """Inductor also drops the `clone` of a pinned tensor, and the caller would then get pinned memory."""
+    private = set(filter(host_sync.is_private_and_pinned, graph.nodes))
     owners = storage_owners(graph) if private else {}
     if exposed := {result for result in callers_results(graph) if owners.get(result) in private}:
         output, snapshots = graph.output_node(), dict[fx.Node, fx.Node]()

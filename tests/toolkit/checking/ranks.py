@@ -66,7 +66,9 @@ def main(rank, store):
     work = dist.all_reduce(total, async_op=True)
     total.sum()  # before the wait
     work.wait()
-    with without(_fsdp_collectives.foreach_all_gather_copy_out, "wait_event"):
+    # Where it waits depends on the version.
+    gathers = getattr(_fsdp_collectives, "_wait_all_gather", _fsdp_collectives.foreach_all_gather_copy_out)
+    with without(gathers, "wait_event"):
         sharded(torch.ones(1, 4, device="cuda"))  # before the weights are gathered
     dist.destroy_process_group()
 

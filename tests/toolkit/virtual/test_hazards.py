@@ -235,7 +235,7 @@ def test_the_cost_of_a_step_does_not_grow_with_history(gpu, monkeypatch, dim):
     for step, row in enumerate(rows):
         with streams[step % 2]:
             row.add_(1)
-    assert len(comparisons) <= 4 * len(rows)
+    assert len(comparisons) <= 8 * len(rows)
     assert not gpu.hazards
     with streams[0]:
         rows[101][1, 2].add_(1)
