@@ -1,7 +1,10 @@
 """Training transformers' Llama in bounded memory: its weights offloaded, or its activations."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -47,34 +50,64 @@ def lora(shrink: int = 1) -> Workload:
 def activations(shrink: int = 1) -> Workload:
     ids = torch.randint(32000 // shrink, (8 if shrink == 1 else 2, LENGTH // shrink), device=GPU)
     model = llama(shrink, LAYERS).model.to(GPU).requires_grad_()
-    checkpointed = llama(shrink, LAYERS).model.to(GPU).requires_grad_().train()
+    # It shares the weights, which all the variants then hold only once.
+    checkpointed = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).train()
     checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def forward(ids: torch.Tensor, use_cache: bool) -> Any:
-        return model(ids, use_cache=use_cache)
-
     def step(backend: str, around: Callable[[], Any] = contextlib.nullcontext, **options: Any) -> Step:
+        def forward(ids: torch.Tensor, use_cache: bool) -> Any:
+            return model(ids, use_cache=use_cache)
+
+        # Dynamo limits the compiles of one code object.
+        forward.__code__ = forward.__code__.replace()
         run = torch.compile(forward, backend=backend, dynamic=False, options=options or None)
         run.zero_grad = model.zero_grad  # type: ignore[attr-defined]
         return _step(run, ids, around)
 
     saved = _saved_bytes(model, lambda around: step("inductor", around))
+    shares = (75, 50, 25, 0) if shrink == 1 else (50,)
     variants = {
         "stock": step("inductor"),
         **{
-            f"fxpasses at {share}%": step(
-                "fxpasses", **{"fxpasses.max_activation_bytes": saved * share // 100}
-            )
-            for share in (75, 50)
+            f"fxpasses at {n}%": step("fxpasses", **{"fxpasses.max_activation_bytes": saved * n // 100})
+            for n in shares
         },
         # Not compiled: it makes each tensor contiguous, which a compiled backward refuses.
         "save_on_cpu": _step(model, ids, lambda: torch.autograd.graph.save_on_cpu(pin_memory=True)),
-        "checkpointing": _step(torch.compile(checkpointed, dynamic=False), ids),
     }
+    if shrink == 1:
+        variants["checkpointing"] = _step(torch.compile(checkpointed, dynamic=False), ids)
+        for every, name in ((1, "all"), (2, "half")):
+            variants[f"torch, {name}"] = step("inductor", functools.partial(_torchs_offloading, every))
+        if find_spec("torchtune"):
+            from torchtune.training import OffloadActivations
+
+            variants["torchtune"] = step("inductor", OffloadActivations)
     description = (
         f"{len(model.layers)} layers, {ids.numel():,} tokens, for which stock saves {saved / 2**20:,.0f} MiB"
     )
     return Workload(description, variants, [ids], calls_per_sample=2, reference="stock")
+
+
+def _torchs_offloading(every: int) -> Any:
+    """With its streams and its prefetching. It offloads what is marked: here each `every`th large tensor."""
+
+    def mark(module: torch.fx.GraphModule, inputs: Any) -> torch.fx.GraphModule:
+        values = ((node, node.meta.get("val")) for node in module.graph.nodes if node.op == "call_function")
+        for node in [node for node, value in values if torch.is_tensor(value) and value.nbytes >= 2**20][
+            ::every
+        ]:
+            node.meta["should_offload"] = True
+        return module
+
+    return torch._functorch.config.patch(  # noqa: TID251
+        joint_custom_pass=mark,
+        enable_autograd_cache=False,
+        enable_activation_offloading=True,
+        activation_offload_separate_stream=True,
+        activation_offload_sink_wait=True,
+        activation_reload_prefetch=True,
+    )
 
 
 def _saved_bytes(model: Any, step_within: Callable[[Callable[[], Any]], Step]) -> int:

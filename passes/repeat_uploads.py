@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.cost.fusion import can_fuse
-from fxpasses.analysis.dialect import Fetch, UnsplitTransfer
+from fxpasses.analysis.dialect import Fetch, HostGradient, UnsplitTransfer
 from fxpasses.analysis.graph.aliases import is_view, storage_owners
 from fxpasses.analysis.graph.effects import Effect, effect_of, written_by
 from fxpasses.analysis.graph.nodes import (
@@ -42,7 +42,8 @@ _WEIGHT_ARGUMENTS = {
 class RepeatUploads(Pass):
     """Gives backward its own upload of each weight that a matmul or a convolution got from the host.
 
-    Forward then saves the host's tensor, so autograd raises if that is changed before backward.
+    Forward then saves the host's tensor, so autograd raises if that is changed before backward. The
+    gradient of an offloaded weight is downloaded as soon as backward has it.
 
     >>> import torch
     >>> import fxpasses
@@ -58,7 +59,7 @@ class RepeatUploads(Pass):
 
     def may_change(self, graph: fx.Graph) -> bool:
         return (is_backward(graph) or stage_of(graph) == "pre_grad") and bool(
-            UnsplitTransfer.all_in(graph) or Fetch.all_in(graph)
+            UnsplitTransfer.all_in(graph) or Fetch.all_in(graph) or _trained_offloaded_weights(graph)
         )
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
@@ -66,6 +67,13 @@ class RepeatUploads(Pass):
             return
         if stage == "pre_grad":
             _note_batches(graph)
+            for weight in _trained_offloaded_weights(graph):
+                users = list(weight.users)
+                marked = insert(
+                    HostGradient(weight), before=min(users), like=min(users), value=value_of(weight)
+                )
+                for user in users:
+                    user.replace_input_with(weight, marked)
             return
         origins = _made_of_uploads(graph)
         weights = _weights(graph, origins)
@@ -78,6 +86,21 @@ class RepeatUploads(Pass):
             yield self.applied(
                 upload, f"backward uploads these {hinted_bytes(value_of(upload)):,} bytes again"
             )
+
+
+def _trained_offloaded_weights(graph: fx.Graph) -> list[fx.Node]:
+    """Of Dynamo's graph, and not yet marked."""
+    if not torch.is_grad_enabled():
+        return []
+    return [
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if getattr(value := node.meta.get("example_value"), "is_offloaded", False)
+        and value.requires_grad
+        and value.is_leaf
+        and node.users
+        and not any(HostGradient.match(user) or node in written_by(user) for user in node.users)
+    ]
 
 
 def _note_batches(graph: fx.Graph) -> None:

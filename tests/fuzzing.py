@@ -60,6 +60,9 @@ COPIES += [
     "torch.stack([X[i].contiguous().view(DTYPE).to(Y.device, ASYNC).view(X.dtype) for i in range(3)])"
 ] * 2
 DTYPES = "uint8 int8 uint16 int16 uint32 int32 uint64 float8_e4m3fn float8_e8m0fnu float4_e2m1fn_x2".split()  # noqa: SIM905
+# For programs with a budget of weights. Each layer of `net` takes 384 bytes.
+WEIGHTS = ["(X.cuda() @ net[LAYER].weight[: X.shape[-1], :6]) % 5", "X.cuda() * net[LAYER].weight.sum() % 5"]
+WEIGHTS += ["net[LAYER](torch.cat([X.cuda().flatten()] * 4)[:12]) % 5", "net[LAYER].weight[1:3].cpu()"]
 WRITES = ["X.copy_(Y)", "X.copy_(Y, ASYNC)", "X.copy_(Y, ASYNC)", "X[1:3].copy_(Y[:2], ASYNC)", "X.add_(1)"]
 WRITES += [
     "X.copy_((X.cuda(non_blocking=True) + Y.cuda()) % 5, ASYNC)",
@@ -109,6 +112,14 @@ def arguments(size, trained=(), seed=0):
     return made
 
 
+def _layers(max_weight_bytes):
+    generator = torch.Generator().manual_seed(0)
+    net = torch.nn.Sequential(*(torch.nn.Linear(12, 8, bias=False, device="meta") for _ in range(4)))
+    weights = {name: torch.randint(3, (8, 12), generator=generator).float() for name in net.state_dict()}
+    net.requires_grad_(False).load_state_dict(weights, assign=True)
+    return net.cuda() if max_weight_bytes is None else fxpasses.offload(net, max_weight_bytes)
+
+
 def _pageable_results(results, args):
     """Those with memory of their own, which the caller may upload and then overwrite at once."""
     storages = [tensor.untyped_storage() for tensor in (*results, *args)]
@@ -133,14 +144,18 @@ class Case:
     caller_copies: bool = False
     favours_pinned: bool = False
     max_activation_bytes: int | None = None
+    max_weight_bytes: int | None = None
     # For each size, which results are pageable in eager, whose call is the first.
     _pageable: dict = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def function(self):
+    def function(self, is_offloaded=False):
         body = "\n".join([*self.statements, f"return [{', '.join(self.results)}]"]).replace("\n", "\n    ")
         source = f"def program({', '.join(INPUTS)}):\n    {body}\n"
         linecache.cache["<fuzzed>"] = (len(source), None, source.splitlines(True), "<fuzzed>")
         names = {"torch": torch, "fuzzed": torch.ops.fuzzed, "side": torch.cuda.Stream()}
+        if "net[" in source:
+            names["net"] = _layers(self.max_weight_bytes if is_offloaded else None)
+            torch.cuda.synchronize()
         exec(compile(source, "<fuzzed>", "exec"), names)
         return names["program"]
 
@@ -185,14 +200,16 @@ def random_case(seed):
     rng = random.Random(seed)
     trained = tuple(rng.sample(INPUTS, 2)) if rng.random() < 0.25 else ()
     names, statements, has_streams = list(INPUTS), [], rng.random() < 0.2
+    weight_budget = rng.choice([400, 800, 1200]) if rng.random() < 0.15 else None
 
     def drawn(new):
-        kind = rng.choices([VIEWS, WORK, COPIES, WRITES], [2, 4, 5, 3])[0]
+        kind = rng.choices([VIEWS, WORK, COPIES, WRITES, WEIGHTS], [2, 4, 5, 3, 5 if weight_budget else 0])[0]
         x, y = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(2))
         text = re.sub(r"\bX\b", x, re.sub(r"\bY\b", y, rng.choice(kind))).replace(
             "ASYNC", "non_blocking=True"
         )
         text = re.sub("DTYPE", lambda _: f"torch.{rng.choice(DTYPES)}", text)
+        text = text.replace("LAYER", str(rng.randrange(4)))
         if kind is not WRITES:
             return f"{new} = {text}"
         # A write that overlaps its source is undefined, and torch refuses it only for dense tensors.
@@ -203,7 +220,12 @@ def random_case(seed):
         return "pass" if may_overlap and re.search(rf"[(=] ?{y}\b", text) else text
 
     with fxpasses.virtual_gpu() as gpu:
-        common = {"torch": torch, "fuzzed": torch.ops.fuzzed, "side": torch.cuda.Stream()}
+        common = {
+            "torch": torch,
+            "fuzzed": torch.ops.fuzzed,
+            "side": torch.cuda.Stream(),
+            "net": _layers(None),
+        }
         scopes = [common | dict(zip(INPUTS, arguments(size, trained), strict=True)) for size in SIZES]
         for number in range(rng.randint(6, 22)):
             text = drawn(f"t{number}")
@@ -225,7 +247,7 @@ def random_case(seed):
     flags = rng.random() < 0.25, rng.random() < 0.75, rng.random() < 0.4
     budget = rng.choice([2**30, 2**30, 300, 0])
     choices = rng.random() < 0.3, rng.random() < 0.4, rng.choice([None, 0, 200])
-    return Case(statements, results, trained, *flags, budget, *choices)
+    return Case(statements, results, trained, *flags, budget, *choices, weight_budget)
 
 
 def assert_lowerable(graph):
@@ -301,7 +323,7 @@ def verdict(case, compile_with):
         eager, function = _eager_outcomes(case), case.function()
         if isinstance(eager, str):
             return "invalid", eager
-        ours = _compiled_outcomes(case, function, compile_with, case.pipeline())
+        ours = _compiled_outcomes(case, case.function(is_offloaded=True), compile_with, case.pipeline())
         wrong = {size: found for size in ours if (found := _difference(ours[size], eager[size]))}
         if not wrong:
             return "matches", ""
@@ -330,9 +352,10 @@ def verdict_on_a_gpu(case):
             return "invalid", reason
     torch.compiler.reset()
     function, excuse = case.function(), None
-    ours = torch.compile(function, backend="fxpasses", dynamic=case.dynamic, options=case.options())
+    offloaded = case.function(is_offloaded=True)
+    ours = torch.compile(offloaded, backend="fxpasses", dynamic=case.dynamic, options=case.options())
     stock = torch.compile(function, dynamic=case.dynamic)
-    streams = [torch.cuda.current_stream(), function.__globals__["side"], *late_streams.copy_streams()]
+    streams = [torch.cuda.current_stream(), offloaded.__globals__["side"], *late_streams.copy_streams()]
 
     def seen(run, late=()):
         try:
@@ -377,6 +400,7 @@ def shrunk(case, judge):
         {"caller_copies": False},
         {"favours_pinned": False},
         {"max_activation_bytes": None},
+        {"max_weight_bytes": None},
     ):
         smaller = replace(case, **change)
         case = smaller if smaller != case and judge(smaller)[0] == check else case

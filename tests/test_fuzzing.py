@@ -21,9 +21,12 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a host scalar that a custom op wrote to": case(
+        "t = h0.sum() % 5; fuzzed.negate_(t); p0.copy_(1 - p0.cuda()); d1.add_(t); u = 1 - p0", "u"
+    ),
     "two uploads whose waits change places": case(
-        "t = torch.empty_like(d1).copy_(p1, ASYNC); n = d1.long().flatten().bincount(); u = d1.to('cpu', ASYNC); "
-        "v = p0.t().to('cuda', torch.float16, ASYNC); w = u.reshape(-1)",
+        "t = torch.empty_like(d1).copy_(p1, ASYNC); n = d1.long().flatten().bincount(); "
+        "u = d1.to('cpu', ASYNC); v = p0.t().to('cuda', torch.float16, ASYNC); w = u.reshape(-1)",
         "t v w",
         always_overlap=False,
     ),

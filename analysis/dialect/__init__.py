@@ -11,7 +11,7 @@ from .packing import Join, Pack, Unpack
 from .streams import EnterStream, KeepAlive, LeaveStream, RecordStream, StreamBoundary, StreamPlan, Sync
 from .transfers import Start, TransferInto, UnsplitTransfer, Wait
 from .waits import FinishUploads, HoldsHost, MarkCallersWork, WaitForCallersWork, WaitIfPinned, WaitOnHost
-from .weights import Fetch, FetchRows, Store
+from .weights import Fetch, FetchRows, HostGradient, Store
 
 __all__ = [
     "Checked",
@@ -20,6 +20,7 @@ __all__ = [
     "FetchRows",
     "FinishUploads",
     "HoldsHost",
+    "HostGradient",
     "Join",
     "KeepAlive",
     "LeaveStream",

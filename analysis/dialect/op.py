@@ -41,7 +41,7 @@ class Op:
         cls,
         name: str,
         returns: str = "()",
-        fake: Callable[..., Any] = lambda *args, **kwargs: None,
+        fake: Callable[..., Any] | None = lambda *args, **kwargs: None,
         has_side_effect: bool = False,
         is_traced_by_autograd: bool = False,
         is_capturable: bool = False,
@@ -49,7 +49,8 @@ class Op:
         cls.name, cls._fields = name, dataclasses.fields(dataclasses.dataclass(cls))  # type: ignore[arg-type]
         tags = [torch.Tag.pt2_compliant_tag, *([] if is_capturable else [torch.Tag.cudagraph_unsafe])]
         library.define(f"{name}({', '.join(_formals(cls._fields))}) -> {returns}", tags=tags)
-        torch.library.register_fake(f"fxpasses::{name}", fake, lib=library)
+        if fake:
+            torch.library.register_fake(f"fxpasses::{name}", fake, lib=library)
         if not is_traced_by_autograd:
             library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         cls.op = getattr(torch.ops.fxpasses, name).default

@@ -2,7 +2,7 @@
 
 import torch
 
-from .op import Op, Tensor, Written
+from .op import Op, Tensor, Viewed, Written
 
 
 def _fake_fetch(weight: torch.Tensor, device: torch.device, for_backward: bool) -> torch.Tensor:
@@ -34,3 +34,9 @@ class Store(Op, name="store_"):
 
     weight: Written
     value: Tensor
+
+
+class HostGradient(Op, name="host_gradient", returns="Tensor", fake=None, is_traced_by_autograd=True):
+    """The weight itself, whose gradient backward then downloads. Autograd traces through it."""
+
+    weight: Viewed

@@ -84,6 +84,7 @@ _chains: WeakKeyDictionary[Any, Chain] = WeakKeyDictionary()
 def chain_of(graph: Any) -> Chain:
     if graph not in _chains:
         _chains[graph] = Chain(graph)
+        patches.wrap_method(graph, "init_wrapper_code", patches.unwrap_host_scalars)
         patches.keep_order_when_host_kernels_fuse(graph)
     return _chains[graph]
 

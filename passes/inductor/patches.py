@@ -125,10 +125,27 @@ def _replace_reshaping() -> None:
     SchedulerNode.recompute_size_and_body = reshape_in_order  # type: ignore[method-assign, assignment]
 
 
+def unwrap_host_scalars(graph: Any, init_wrapper_code: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """All versions. Inductor passes a mutated 0-d host tensor to Triton by value only if a GPU op comes last.
+
+    It writes the launches after it has scheduled everything, but asks which device is current. Stock's order
+    usually hides that, and ours does not. This is a wrapper for `wrap_method`.
+    """
+    init_wrapper_code(*args, **kwargs)
+    prepare = graph.wrapper_code.prepare_triton_kernel_call
+
+    def prepare_for_a_gpu(arguments: Any) -> Any:
+        with graph.set_current_device(torch.device("cuda")):
+            return prepare(arguments)
+
+    if inductor_config.cpu_backend != "triton":
+        graph.wrapper_code.prepare_triton_kernel_call = prepare_for_a_gpu
+
+
 def wrap_method(graph: Any, name: str, wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
     """All versions. Inductor has no hook between lowering and scheduling, nor around writing its code.
 
-    So the `finalize` or `codegen` of one `GraphLowering` that has our ops becomes `wrapper(graph, method)`.
+    So a method of one `GraphLowering` that has our ops becomes `wrapper(graph, method)`.
     """
     wrappers = vars(graph).setdefault("fxpasses_wrappers", set())
     if wrapper not in wrappers:

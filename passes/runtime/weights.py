@@ -85,7 +85,12 @@ def _rows_piece_by_piece(table: torch.Tensor, indices: torch.Tensor, queue: Weig
     return rows
 
 
-def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
+def is_enrolled(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight or a view of one, and not a gradient or an optimizer's state."""
+    return tensor.untyped_storage().data_ptr() in _owners
+
+
+def prepare_to_write(weight: torch.Tensor) -> None:
     if owner := _owners.get(weight.untyped_storage().data_ptr()):
         owner.queue.clear()
         for each in owner.weights.values():
@@ -93,4 +98,8 @@ def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
                 each.note_write()
         # Uploads that were handed out, on any stream, may still read it.
         torch.accelerator.synchronize(owner.queue.device.index)
+
+
+def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
+    prepare_to_write(weight)
     weight.copy_(value)

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 
@@ -44,7 +46,9 @@ def test_a_pass_that_leaves_a_bad_op_fails_its_verification(change, fault):
 
 def test_every_op_has_a_kernel():
     ops = [view.op for view in dialect.Op.__subclasses__()]
-    assert len(ops) > 15 and all(op.has_kernel_for_dispatch_key("CompositeExplicitAutograd") for op in ops)
+    importlib.import_module("fxpasses.offloading")
+    keys = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    assert len(ops) > 15 and all(any(map(op.has_kernel_for_dispatch_key, keys)) for op in ops)
 
 
 def test_a_handle_survives_its_text():

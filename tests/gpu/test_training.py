@@ -1,9 +1,11 @@
 """Training in bounded memory, against the resident model."""
 
+import io
+
 import late_streams
 import pytest
 import torch
-from offloaded_models import inputs_for, layers, resident_and_offloaded, transformer
+from offloaded_models import WORDS, inputs_for, layers, resident_and_offloaded, transformer, weight_bytes
 
 import fxpasses
 
@@ -94,3 +96,94 @@ def test_offloaded_activations_at_other_sizes_and_in_any_order_of_forwards_and_b
         late_streams.delay(stream)
         torch.testing.assert_close(accumulated(compiled), expected)
     assert not fxpasses.passes.runtime.copies._in_flight
+
+
+def trainable_pair(width=64):
+    return resident_and_offloaded(layers(width=width).requires_grad_(), 0.7)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda weights: torch.optim.AdamW(weights, 1e-2, fused=True),
+        lambda weights: torch.optim.AdamW(weights, 1e-2, foreach=True),
+        lambda weights: torch.optim.SGD(weights, 1e-2, momentum=0.9),
+    ],
+    ids=["fused", "foreach", "sgd"],
+)
+def test_a_scaled_and_clipped_run_matches_the_resident_one_and_resumes_exactly(make_optimizer):
+    (resident, model), (_, resumed) = trainable_pair(), trainable_pair()
+    x = torch.randn(2, 64, device="cuda")
+
+    def train(model, optimizer, steps):
+        scaler = torch.amp.GradScaler(init_scale=4)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            for part in x:
+                scaler.scale(model(part).square().sum()).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+        return [weight.cpu() for weight in model.parameters()]
+
+    optimizer, later = make_optimizer(model.parameters()), make_optimizer(resumed.parameters())
+    train(model, optimizer, 2)
+    torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    for holder, state in zip((resumed, later), torch.load(io.BytesIO(file.getvalue())), strict=True):
+        holder.load_state_dict(state)
+    assert all(value.is_offloaded for value in later.state[resumed[0][0].weight].values() if value.dim())
+    weights = train(model, optimizer, 1)
+    torch.testing.assert_close(train(resumed, later, 1), weights, rtol=0, atol=0)
+    torch.testing.assert_close(
+        weights, train(resident, make_optimizer(resident.parameters()), 3), rtol=0, atol=1e-3
+    )
+
+
+def test_a_compiled_backward_holds_few_gradients_at_once():
+    resident, model = trainable_pair(width=256)
+    options = {"fxpasses.max_prefetch_bytes": 2**18, "fxpasses.always_overlap": True}
+    compiled, x = torch.compile(model, backend="fxpasses", options=options), torch.ones(2, 256, device="cuda")
+
+    def peak_of_backward(run):
+        for _ in range(3):
+            run.zero_grad()
+            loss = run(x).sum()
+            torch.cuda.reset_peak_memory_stats()
+            held = torch.cuda.memory_allocated()
+            loss.backward()
+        return torch.cuda.max_memory_allocated() - held
+
+    assert peak_of_backward(compiled) < peak_of_backward(resident) - 2 * model[0][0].weight.nbytes
+    torch.testing.assert_close(
+        *([weight.grad.cpu() for weight in each.parameters()] for each in (model, resident))
+    )
+
+
+@pytest.mark.parametrize("has_lora", [True, False])
+def test_transformers_trainer_trains_saves_and_resumes(has_lora, tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(WORDS, (6, 5))]
+
+    def trained(folder, is_offloaded, checkpoint=None):
+        torch.manual_seed(0)
+        model = transformer("llama", num_hidden_layers=2)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2)) if has_lora else model
+        model = fxpasses.offload(model, weight_bytes(model) // 2) if is_offloaded else model
+        settings = transformers.TrainingArguments(
+            tmp_path / folder,
+            max_steps=3,
+            save_steps=2,
+            learning_rate=1e-3,
+            per_device_train_batch_size=2,
+            report_to=[],
+        )
+        settings._n_gpu = 1
+        transformers.Trainer(model, settings, train_dataset=rows).train(checkpoint)
+        return [weight.cpu() for weight in model.parameters()]
+
+    ours = trained("ours", True)
+    torch.testing.assert_close(ours, trained("resident", False), rtol=0, atol=2e-4)
+    torch.testing.assert_close(
+        trained("resumed", True, str(tmp_path / "ours" / "checkpoint-2")), ours, rtol=0, atol=0
+    )

@@ -16,7 +16,7 @@ from fxpasses.passes.runtime.weight_queue import Weight, WeightQueue
 
 from . import pinning
 from .planning import Plan, Slot, plan, slots_of
-from .torch_gradients import send_gradient_to_the_host
+from .torch_gradients import keep_loaded_state_on_the_host, send_gradient_to_the_host
 from .torch_subclasses import like, parts_of, with_parts_mapped
 from .torch_tensor import OffloadedTensor
 
@@ -135,6 +135,7 @@ def _move(model: nn.Module, planned: Plan, gpu: torch.device, pin_limit: int) ->
     queue.expect(streamed)
     for weight in model.parameters():
         if isinstance(weight, OffloadedTensor) and weight.requires_grad:
+            keep_loaded_state_on_the_host()
             weight.register_post_accumulate_grad_hook(send_gradient_to_the_host)
     for module in {slot.module for slot in slots_of(model) if _is_offloaded(slot.tensor)}:
         module.register_state_dict_post_hook(_GiveHostTensors(state))

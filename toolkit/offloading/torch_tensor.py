@@ -11,14 +11,19 @@ from typing import Any, Self
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
-from torch.utils._pytree import tree_leaves
 
 from fxpasses.analysis.dialect import Fetch, FetchRows, Store
+from fxpasses.card.torch_memory import map_values, values_in
+from fxpasses.card.torch_op_accesses import written_arguments
 from fxpasses.passes.runtime import weights
 
+from . import torch_downloads as downloads
 from .torch_subclasses import like
 
 aten = torch.ops.aten
+_OVER_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
+# Random numbers must come from the GPU's generator.
+_NOT_FOR_THE_HOST = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 
 
 class OffloadedTensor(torch.Tensor):
@@ -77,9 +82,9 @@ class OffloadedTensor(torch.Tensor):
                 and (result := _SHORTCUTS[op](*args, **kwargs)) is not None
             ):
                 return result
-        if op.__name__.startswith("_foreach_") and isinstance(first, (list, tuple)) and not kwargs.get("out"):
+        if op.__name__.startswith(_OVER_LISTS) and isinstance(first, (list, tuple)) and not kwargs.get("out"):
             return _run_on_each(op, args, kwargs)
-        return _run_on_uploads(op, args, kwargs)
+        return _run(op, args, kwargs)
 
 
 def new_wrapper(kind: Any, host: torch.Tensor, device: torch.device, dtype: torch.dtype) -> Any:
@@ -104,7 +109,7 @@ def _uploaded(tensor: OffloadedTensor, may_share: bool = True) -> torch.Tensor:
     if type(tensor.host) is torch.Tensor and not torch.compiler.is_compiling():
         upload = weights.fetch(tensor.host, tensor.gpu, may_share=may_share)
     else:
-        upload = Fetch.op(tensor.host, tensor.gpu, torch._C._current_graph_task_id() != -1)
+        upload = Fetch.op(tensor.host, tensor.gpu, downloads.is_in_backward())
     return aten._to_copy.default(upload, dtype=tensor.cast) if tensor.cast else upload
 
 
@@ -113,8 +118,70 @@ def _run_on_each(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[t
     results: list[torch.Tensor] = []
     for index in range(len(args[0])):
         parts = [arg[index : index + 1] if isinstance(arg, (list, tuple)) else arg for arg in args]
-        results += _run_on_uploads(op, parts, kwargs) or []
+        results += _run(op, parts, kwargs) or []
     return results if op._schema.returns else None
+
+
+def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An optimizer's ops run on the host, where their operands are. All others run on the GPU."""
+    tensors = values_in(torch.Tensor, (args, kwargs))
+    offloaded = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
+    is_real = all(type(tensor.host) is torch.Tensor and not tensor.cast for tensor in offloaded)
+    if offloaded and is_real and not torch.compiler.is_compiling():
+        has_state = not all(weights.is_enrolled(tensor.host) for tensor in offloaded)
+        if has_state and op is aten.add_.Tensor and args[0] is offloaded[0] and downloads.is_in_backward():
+            return _accumulate(*args, **kwargs)
+        if has_state:
+            downloads.finish()
+        is_an_update = has_state or (op._schema.is_mutable and _written(op, args, kwargs))
+        are_there = all(isinstance(tensor, OffloadedTensor) or tensor.numel() == 1 for tensor in tensors)
+        if is_an_update and are_there and not _NOT_FOR_THE_HOST.intersection(op.tags):
+            return _run_on_the_host(op, args, kwargs, offloaded[0].gpu)
+        if op is aten.cat.default and {(t.dim(), t.dtype) for t in tensors} == {(1, tensors[0].dtype)}:
+            return _joined_one_by_one(args[0], offloaded[0].gpu)
+    return _run_on_uploads(op, args, kwargs)
+
+
+def _joined_one_by_one(tensors: Sequence[torch.Tensor], gpu: torch.device) -> torch.Tensor:
+    """DDP flattens many weights into one bucket, to broadcast them."""
+    lengths = [len(tensor) for tensor in tensors]
+    bucket = torch.empty(sum(lengths), dtype=tensors[0].dtype, device=gpu)
+    for part, tensor in zip(bucket.split(lengths), tensors, strict=True):
+        part.copy_(_uploaded(tensor) if isinstance(tensor, OffloadedTensor) else tensor)
+    return bucket
+
+
+def _accumulate(total: OffloadedTensor, gradient: Any, alpha: float = 1) -> OffloadedTensor:
+    """Autograd adds to a gradient that is on the host already. The host need not wait for that."""
+    if isinstance(gradient, torch.Tensor) and not isinstance(gradient, OffloadedTensor):
+        downloads.finish_with(total.host)
+        downloads.start(total.host.to(total.gpu, non_blocking=True).add_(gradient, alpha=alpha), total.host)
+    else:
+        downloads.finish()
+        total.host.add_(getattr(gradient, "host", gradient), alpha=alpha)
+    return total
+
+
+def _run_on_the_host(op: Any, args: Sequence[Any], kwargs: dict[str, Any], gpu: torch.device) -> Any:
+    """Scalars on the GPU, such as a step count or a norm, are brought along and put back."""
+    tensors = {id(tensor): tensor for tensor in values_in(torch.Tensor, (args, kwargs))}
+    hosts = {key: t.host if isinstance(t, OffloadedTensor) else t.cpu() for key, t in tensors.items()}
+    originals = {id(hosts[key]): tensor for key, tensor in tensors.items()}
+    written = _written(op, args, kwargs, torch.Tensor)
+    for tensor in written:
+        weights.prepare_to_write(hosts[id(tensor)])
+    args, kwargs = map_values(torch.Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
+    result = op(*args, **kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
+    for tensor in written:
+        if not isinstance(tensor, OffloadedTensor):
+            tensor.copy_(hosts[id(tensor)])
+
+    def placed(value: torch.Tensor) -> torch.Tensor:
+        if id(value) in originals:
+            return originals[id(value)]
+        return OffloadedTensor(value, gpu) if value.dim() else value.to(gpu)
+
+    return map_values(torch.Tensor, placed, result)
 
 
 def _run_on_uploads(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +194,7 @@ def _run_on_uploads(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             uploads[id(tensor)] = _uploaded(tensor, may_share=not is_mutable)
         return uploads[id(tensor)]
 
-    result = op(*_mapped(args, upload), **dict(zip(kwargs, _mapped(kwargs.values(), upload), strict=True)))
+    result = op(*map_values(OffloadedTensor, upload, args), **map_values(OffloadedTensor, upload, kwargs))
     for written in _written(op, args, kwargs):
         if written.cast:
             raise NotImplementedError(
@@ -138,29 +205,9 @@ def _run_on_uploads(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return result
 
 
-def _mapped(values: Any, function: Callable[[OffloadedTensor], torch.Tensor]) -> list[Any]:
-    """An op's arguments nest one deep at most, and this is several times faster than a pytree."""
-    return [
-        function(value)
-        if isinstance(value, OffloadedTensor)
-        else _mapped(value, function)
-        if type(value) in (list, tuple)
-        else value
-        for value in values
-    ]
-
-
-def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
-    if not op._schema.is_mutable and op is not aten.native_batch_norm.default:
-        return []
-    formals = op._schema.arguments
-    given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-    names = [formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write]
-    # The schema of `native_batch_norm` leaves these out.
-    names += ["running_mean", "running_var"] if not names and given.get("training") else []
-    return [
-        leaf for leaf in tree_leaves([given.get(name) for name in names]) if isinstance(leaf, OffloadedTensor)
-    ]
+def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: type = OffloadedTensor) -> list[Any]:
+    places = written_arguments(op)
+    return values_in(kind, [args[index] if index < len(args) else kwargs.get(name) for index, name in places])
 
 
 def _rows(table: OffloadedTensor, indices: torch.Tensor, *gradient_options: Any) -> torch.Tensor | None:
@@ -170,6 +217,8 @@ def _rows(table: OffloadedTensor, indices: torch.Tensor, *gradient_options: Any)
 def _overwrite(target: OffloadedTensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     # AOTAutograd writes a mutated input back this way, once the graph is no longer being functionalized.
     write = aten.copy_.default if isinstance(target.host, FakeTensor) else Store.op
+    if write is Store.op:
+        downloads.finish()
     write(target.host, source.host if isinstance(source, OffloadedTensor) else source)
     return target
 
@@ -177,6 +226,7 @@ def _overwrite(target: OffloadedTensor, source: torch.Tensor, non_blocking: bool
 def _converted(tensor: OffloadedTensor, **options: Any) -> torch.Tensor | None:
     device = torch.device(options.get("device") or tensor.gpu)
     if device.type != "cuda":
+        downloads.finish_with(tensor.host)
         return aten._to_copy.default(tensor.host, **options)
     # Autograd would save autocast's copy, and with it the whole model, on the GPU.
     is_autocasts = options.keys() == {"dtype"} and options["dtype"] == torch.get_autocast_dtype("cuda")

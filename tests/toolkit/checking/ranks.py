@@ -1,10 +1,11 @@
-"""Two ranks over NCCL: each collective's values, then DDP and FSDP2 with offload against one process.
+"""Two ranks over NCCL: each collective's values, then DDP, FSDP2 and `offload` against one process.
 
 Last come two races, whose lines are marked.
 """
 
 import copy
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -15,6 +16,9 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from mutating import without
+from offloaded_models import layers, resident_and_offloaded
+
+import fxpasses
 
 
 def collectives(rank):
@@ -50,6 +54,16 @@ def train(model, batches):
     return model(torch.ones(1, 4, device="cuda"))
 
 
+def train_adapters(batches, rank):
+    """DDP over the resident last layer, on top of frozen layers that are offloaded."""
+    model = nn.Sequential(nn.Linear(4, 64), *layers(), nn.Linear(64, 2))
+    model[:-1].requires_grad_(False)
+    resident, offloaded = resident_and_offloaded(model, 0.6)
+    with warnings.catch_warnings(action="error", category=fxpasses.WeightBudgetWarning):
+        replica = nn.parallel.DistributedDataParallel(offloaded)
+        torch.testing.assert_close(train(replica, batches[:, rank]), train(resident, batches))
+
+
 def main(rank, store):
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2, device_id=rank)
@@ -62,6 +76,7 @@ def main(rank, store):
     expected = train(model, batches)
     for parallel in (replica, sharded):
         torch.testing.assert_close(train(parallel, batches[:, rank]), expected)
+    train_adapters(batches, rank)
     total = torch.ones(2, device="cuda")
     work = dist.all_reduce(total, async_op=True)
     total.sum()  # before the wait

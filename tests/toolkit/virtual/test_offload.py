@@ -32,3 +32,18 @@ def test_the_checker_would_see_a_missing_wait(gpu, monkeypatch):
     monkeypatch.setattr(copies._CopyInFlight, "land", lambda copy: None)
     model(torch.randn(2, 64).cuda())
     assert "race" in {hazard.kind for hazard in gpu.hazards}
+
+
+def test_small_gradients_are_downloaded_as_one_and_the_optimizer_copies_nothing(gpu):
+    model = fxpasses.offload(layers().requires_grad_(), 60_000)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss, earlier = model(torch.ones(2, 64, device="cuda")).sum(), len(gpu.copies)
+        loss.backward()
+        (download,) = (copy for copy in gpu.copies[earlier:] if copy.direction == "download")
+        assert download.nbytes == 6 * 64 * 64 * 4 and not download.blocking
+        earlier = len(gpu.copies)
+        optimizer.step()
+        assert gpu.copies[earlier:] == []
+    assert gpu.hazards == []
