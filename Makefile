@@ -39,7 +39,7 @@ models:
 	$(MAKE) install VENV=$(MODELS_VENV) TORCH=torch==2.14.1
 	$(MODELS_VENV)/bin/python -m pip install -q --no-compile -r benchmarks/requirements.txt
 	$(MODELS_VENV)/bin/python -m pip install -q --no-compile --no-deps torchrec==1.9.2
-	$(MODELS_VENV)/bin/python -m pytest -n 2 tests/test_torchrec.py tests/toolkit/test_counters.py
+	$(MODELS_VENV)/bin/python -m pytest -n 2 tests/test_torchrec.py tests/toolkit/test_counters.py tests/toolkit/checking/test_verdicts.py
 	$(MODELS_VENV)/bin/python -m benchmarks.models $(MODELS)
 
 # Uses the machine's own torch and pytest, and no network. Its setuptools may be too old to build

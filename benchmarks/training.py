@@ -47,8 +47,10 @@ def lora(shrink: int = 1) -> Workload:
     return Workload(description, variants, [ids], reference="resident", baseline="resident")
 
 
-def activations(shrink: int = 1) -> Workload:
-    ids = torch.randint(32000 // shrink, (8 if shrink == 1 else 2, LENGTH // shrink), device=GPU)
+def activations(shrink: int = 1, is_long: bool = False) -> Workload:
+    """With `is_long` the tokens are one sequence, so that attention gives the link more time."""
+    shape = (2, LENGTH // shrink) if shrink > 1 else (1, 8 * LENGTH) if is_long else (8, LENGTH)
+    ids, is_a_curve = torch.randint(32000 // shrink, shape, device=GPU), shrink == 1 and not is_long
     model = llama(shrink, LAYERS).model.to(GPU).requires_grad_()
     # It shares the weights, which all the variants then hold only once.
     checkpointed = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).train()
@@ -65,7 +67,7 @@ def activations(shrink: int = 1) -> Workload:
         return _step(run, ids, around)
 
     saved = _saved_bytes(model, lambda around: step("inductor", around))
-    shares = (75, 50, 25, 0) if shrink == 1 else (50,)
+    shares = (75, 50, 25, 0) if is_a_curve else (50,)
     variants = {
         "stock": step("inductor"),
         **{
@@ -75,7 +77,7 @@ def activations(shrink: int = 1) -> Workload:
         # Not compiled: it makes each tensor contiguous, which a compiled backward refuses.
         "save_on_cpu": _step(model, ids, lambda: torch.autograd.graph.save_on_cpu(pin_memory=True)),
     }
-    if shrink == 1:
+    if is_a_curve:
         variants["checkpointing"] = _step(torch.compile(checkpointed, dynamic=False), ids)
         for every, name in ((1, "all"), (2, "half")):
             variants[f"torch, {name}"] = step("inductor", functools.partial(_torchs_offloading, every))

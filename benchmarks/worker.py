@@ -59,6 +59,7 @@ WORKLOADS: dict[str, Callable[[int], harness.Workload]] = {
     "streamed-weights-copy-bound": functools.partial(streamed_weights.workload, compute_per_copy=0.25),
     "offload-lora": training.lora,
     "offload-activations": training.activations,
+    "offload-activations-long": functools.partial(training.activations, is_long=True),
     "offloaded-llama": offloaded_llama.workload,
     "distilgpt2": distilgpt2.workload,
     "feature-ingest": feature_ingest.workload,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .building import allocations_library, cache_folder, driver_library, timed_ops_library
+from .torch_binaries import binary_version
 
 MAX_DEVICES = 16
 
@@ -25,6 +26,7 @@ def environment_for(
         "usage_folder": usage_folder,
         "trace": trace or "",
     }
+    settings["binary_version"] = binary_version(int(str(figures["capability"])))
     if trace:
         settings["allocations"] = allocations_library()
     if is_timing:

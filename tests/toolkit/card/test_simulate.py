@@ -52,6 +52,11 @@ def test_the_program_gets_its_arguments_and_gives_its_status(script):
     assert (done.returncode, done.stdout, done.stderr) == (7, "['--time', 'a b', '-m']\n", "")
 
 
+def test_a_card_for_which_torch_has_no_kernels_of_its_own_can_sort(script):
+    code = "import torch; print(torch.arange(5000, device='cuda').flip(0).sort()[0][1].item())"
+    assert simulate("--card", "rtx4090", script(code)).stdout == "1\n"
+
+
 def test_time_ends_with_a_summary_of_a_calibrated_card(script, tmp_path):
     DeviceProfile(link_bytes_per_second=2**27).save(
         tmp_path / "mine.json", {"name": "Mine", "capability": 89}

@@ -26,7 +26,7 @@ struct Figures {
   // `trace` is the checker's socket, or empty.
   std::string name, usage_folder, trace;
   bool is_timing;
-  int installed_devices, devices, capability, multiprocessors, l2_cache_bytes;
+  int installed_devices, devices, capability, binary_version, multiprocessors, l2_cache_bytes;
   int shared_memory_per_multiprocessor, threads_per_multiprocessor;
   size_t total_memory;
   double clock_hertz, link_bytes_per_second, pageable_bytes_per_second, pinning_bytes_per_second;

@@ -38,7 +38,7 @@ Figures* read_figures() {
   card->devices = count_visible(card->installed_devices);
   auto read = [](auto& figure, const char* name) { std::istringstream(setting(name)) >> figure; };
 #define READ(figure) read(card->figure, #figure);
-  READ(capability) READ(multiprocessors) READ(l2_cache_bytes) READ(total_memory) READ(clock_hertz)
+  READ(capability) READ(binary_version) READ(multiprocessors) READ(l2_cache_bytes) READ(total_memory) READ(clock_hertz)
   READ(shared_memory_per_multiprocessor) READ(threads_per_multiprocessor)
   READ(link_bytes_per_second) READ(pageable_bytes_per_second) READ(pinning_bytes_per_second)
   READ(memory_bytes_per_second) READ(half_flops) READ(tf32_flops) READ(float_flops) READ(double_flops)

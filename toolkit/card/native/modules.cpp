@@ -37,7 +37,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
   attributes->numRegs = REGISTERS_PER_THREAD;
-  attributes->binaryVersion = attributes->ptxVersion = figures().capability;
+  attributes->binaryVersion = attributes->ptxVersion = figures().binary_version;
   return cudaSuccess;
 }
 
