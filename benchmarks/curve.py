@@ -1,7 +1,7 @@
 """Draws step time against peak memory, from the results of `offload-activations`.
 
-    python -m benchmarks --card h100 --json h100.json offload-activations
-    python -m benchmarks.curve docs/activations.svg h100.json [more.json ...]
+python -m benchmarks --card h100 --json h100.json offload-activations
+python -m benchmarks.curve docs/activations.svg h100.json [more.json ...]
 """
 
 import json

@@ -34,7 +34,9 @@ from .worker import WORKLOADS
 # The first takes minutes to compile, and the second needs the network.
 NAMES = [name for name in WORKLOADS if name not in ("feature-ingest", "distilgpt2")]
 # The rehearsal leaves these out: at tiny sizes each is much the same as another workload or a test.
-VARIATIONS = ("-bound", "-async", "-pageable", "-custom-op", "-eager", "-prefill", "-llama", "-activations")
+VARIATIONS = (
+    "-bound", "-async", "-pageable", "-custom-op", "-eager", "-prefill", "-llama", "-activations", "-long",
+)  # fmt: skip
 # Shares of the whole time.
 TESTS_SHARE, CALIBRATION_SHARE, WORKLOAD_SHARE = 0.45, 0.1, 0.25
 

@@ -36,7 +36,9 @@ def _with_lora(model: Any) -> Any:
 
 
 def lora(shrink: int = 1) -> Workload:
-    ids = torch.randint(32000 // shrink, (24 if shrink == 1 else 2, LENGTH // shrink), device=GPU)
+    has_room = torch.cuda.get_device_properties(GPU).total_memory > 40 * 2**30
+    sequences = 2 if shrink > 1 else 24 if has_room else 8
+    ids = torch.randint(32000 // shrink, (sequences, LENGTH // shrink), device=GPU)
     resident, offloaded = (_with_lora(llama(shrink)) for _ in range(2))
     models = {
         "resident": compiled(resident.to(GPU), "blocks", "inductor"),
@@ -80,7 +82,9 @@ def activations(shrink: int = 1, is_long: bool = False) -> Workload:
     if is_a_curve:
         variants["checkpointing"] = _step(torch.compile(checkpointed, dynamic=False), ids)
         for every, name in ((1, "all"), (2, "half")):
-            variants[f"torch, {name}"] = step("inductor", functools.partial(_torchs_offloading, every))
+            # It frees each offloaded tensor's storage, which Inductor would go on to use for another.
+            offloading = functools.partial(_torchs_offloading, every)
+            variants[f"torch, {name}"] = step("inductor", offloading, allow_buffer_reuse=False)
         if find_spec("torchtune"):
             from torchtune.training import OffloadActivations
 

@@ -47,7 +47,8 @@ def region_of(tensor: torch.Tensor) -> Region:
 
 def strided_region(start: int, itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> Region:
     """`start` is in bytes, and `strides` are in elements."""
-    run, dims = itemsize, []
+    run = itemsize
+    dims: list[tuple[int, int]] = []
     for step, size in sorted((step * itemsize, size) for size, step in zip(shape, strides, strict=True)):
         if step == run and not dims:
             run *= size

@@ -17,7 +17,7 @@ def _tensor(shape: list[int], strides: list[int], dtype: str, requires_grad: boo
 def _choice(question: dict[str, Any], order: list[int]) -> int:
     torch.use_deterministic_algorithms(question["is_deterministic"])
     torch._C._set_sdp_priority_order(order)
-    tensors = [facts and _tensor(*facts) for facts in question["tensors"]]
+    tensors: list[Any] = [facts and _tensor(*facts) for facts in question["tensors"]]
     for name, is_enabled in question["switches"].items():
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)
     return torch._fused_sdp_choice(*tensors, **question["settings"])
@@ -27,7 +27,8 @@ def main() -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     # torch settles the order for the card at its first choice.
     initial_order = torch._C._get_sdp_priority_order()
-    torch._fused_sdp_choice(*[torch.empty(1, 1, 8, 8, dtype=torch.half, device="cuda")] * 3)
+    sample = torch.empty(1, 1, 8, 8, dtype=torch.half, device="cuda")
+    torch._fused_sdp_choice(sample, sample, sample)
     cards_order = torch._C._get_sdp_priority_order()
     for question in map(json.loads, sys.stdin):
         order = cards_order if question["order"] == initial_order else question["order"]

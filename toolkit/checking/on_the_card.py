@@ -39,9 +39,10 @@ def check_on_the_card(
         )
         targets = {"stdout": output, "stderr": sys.stderr}
         files = {name: _inherited(target) for name, target in targets.items()}
+        command = [sys.executable, *arguments]
         program = stack.enter_context(
-            subprocess.Popen([sys.executable, *arguments], env=environment, **files)
-        )  # type: ignore[call-overload]
+            subprocess.Popen(command, env=environment, stdout=files["stdout"], stderr=files["stderr"])
+        )
         stack.callback(program.kill)
         for name, target in targets.items():
             if files[name] == subprocess.PIPE:

@@ -16,7 +16,7 @@ from fxpasses.card.torch_memory import map_values, values_in
 
 from .streams import open_machine
 
-_KEY = DispatchKey.AutocastIPU
+_KEY = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _IN_LOWER_PRECISION = """
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
     prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul

@@ -81,4 +81,4 @@ def keep_loaded_state_on_the_host() -> None:
             value = OffloadedTensor(value.to("cpu", copy=True), weight.gpu)
         return place(weight, value, *args, **kwargs)
 
-    Optimizer._process_value_according_to_param_policy = staticmethod(place_beside)  # type: ignore[method-assign]
+    Optimizer._process_value_according_to_param_policy = staticmethod(place_beside)  # type: ignore[assignment]
