@@ -61,7 +61,7 @@ def one_graph(is_followed: bool) -> Case:
             print(end="")
         return _streamed(x, weights[2:])
 
-    return blocks, (_rows(12288), _weights(3)), {}
+    return blocks, (_rows(8192), _weights(3)), {}
 
 
 def tf32(is_followed: bool) -> Case:

@@ -19,7 +19,8 @@ class Model(NamedTuple):
 
 
 def _tokens(batch: int) -> tuple[torch.Tensor]:
-    return (torch.randint(VOCABULARY, (batch, batch + 2)),)
+    # Attention on a GPU compiles again when the length becomes a multiple of 8.
+    return (torch.randint(VOCABULARY, (batch, batch + 4)),)
 
 
 def _images(batch: int) -> tuple[torch.Tensor]:

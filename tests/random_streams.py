@@ -84,7 +84,7 @@ class Generator:
             context = "" if statement.stream == "main" else f"with torch.cuda.stream({statement.stream}): "
             lines.append(f"    {context}{statement.text}")
             lines += [
-                f"    {n} = None"
+                f"    {n} = None; reuse_freed_blocks(main, s1, s2)"
                 for n, last in last_uses.items()
                 if last is statement and n not in self.results
             ]
@@ -93,9 +93,16 @@ class Generator:
     def load(self, folder):
         path = folder / "program.py"
         path.write_text(self.source())
-        names = {}
+        names = {"reuse_freed_blocks": reuse_freed_blocks}
         exec(compile(self.source(), str(path), "exec"), names)
         return names["program"]
+
+
+def reuse_freed_blocks(*streams):
+    """A run finds an early free only once the block is filled again, which a compiled graph may always do."""
+    for stream in () if torch.compiler.is_compiling() else streams:
+        with torch.cuda.stream(stream):
+            torch.ones(1, device="cuda")
 
 
 def arguments(seed=0):

@@ -21,6 +21,15 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "an offloaded weight's download, written to": case(
+        "t = net[0].weight[1:3].cpu(); fuzzed.negate_(t)", "t", max_weight_bytes=800
+    ),
+    "an offloaded weight's unused download, behind the caller's own": case(
+        "t = net[0].weight[1:3].cpu()", caller_copies=True, max_weight_bytes=800
+    ),
+    "an input written on a side stream with a gradient, and never joined": case(
+        ON_THE_SIDE.format("d1.copy_(d1 + h0.cuda())", "pass").rpartition("\n")[0], trained=("h0",)
+    ),
     "a host scalar that a custom op wrote to": case(
         "t = h0.sum() % 5; fuzzed.negate_(t); p0.copy_(1 - p0.cuda()); d1.add_(t); u = 1 - p0", "u"
     ),
@@ -185,7 +194,7 @@ def test_a_failure_once_found_stays_mended(name, compile_with):
     assert verdict(FOUND[name], compile_with) == ("matches", "")
 
 
-@pytest.mark.parametrize("name", [name for name in FOUND if not re.search("side stream|unused index", name)])
+@pytest.mark.parametrize("name", [name for name in FOUND if not re.search("side stream|unused", name)])
 def test_it_stays_mended_with_the_lowering_alone_before_autograd(name):
     def lowered_early(function, args, pipeline, dynamic):
         with torch._inductor.config.patch(pre_grad_custom_pass=LowerTransfers()):

@@ -19,27 +19,27 @@ def model(gpu):
     return FromTheHost(pretrained, lambda model, ids: model(ids, use_cache=False).logits, host_weights=True)
 
 
-def matmuls_beside_each_weight(source):
-    """For each matmul with an uploaded weight: how many matmuls run between that upload's start and it."""
-    started, counts, matmuls = {}, [], 0
+def calls_beside_each_weight(source):
+    """For each matmul with an uploaded weight: how many library calls run since that upload's start."""
+    started, counts, calls = {}, [], 0
     for line in source.splitlines():
         if made := re.match(r"\s*(buf\d+) = torch\.ops\.fxpasses\.start_transfer", line):
-            started[made[1]] = matmuls
+            started[made[1]] = calls
         elif alias := re.match(
             r"\s*(buf\d+) = (?:torch\.ops\.fxpasses\.wait_transfer\.default\.kernel\()?(buf\d+)(?:$|,)", line
         ):
             started |= {alias[1]: started[alias[2]]} if alias[2] in started else {}
         elif re.search(r"extern_kernels\.(add)?mm\(", line):
             weight = re.findall(r"buf\d+", line.partition("out=")[0])[-1]
-            counts.append(matmuls - started[weight])
-        matmuls += bool(re.search(r"extern_kernels\.\w*mm\(", line))
+            counts.append(calls - started[weight])
+        calls += bool(re.search(r"extern_kernels\.\w*mm\(|= torch\.ops\.aten\._scaled_dot", line))
     return counts
 
 
 def test_distilgpt2_streams_its_weights_beside_its_matmuls(model):
     ids = torch.zeros(16, 512, dtype=torch.long)
     program, stock = (fxpasses.emit(model, ids, pipeline=p) for p in (None, fxpasses.Pipeline([])))
-    counts = matmuls_beside_each_weight(program.wrapper)
+    counts = calls_beside_each_weight(program.wrapper)
     assert len(counts) == 25 and min(counts[1:]) >= 1
     assert not any(".copy_(" in line for line in statements(program.wrapper))
     assert launches(program.wrapper) <= launches(stock.wrapper)

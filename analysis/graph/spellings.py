@@ -36,6 +36,11 @@ class Spelling:
         values = (self.source_value, self.result_value)
         return all(type(v) is FakeTensor and v.layout == torch.strided and not v.is_nested for v in values)
 
+    @property
+    def is_of_an_offloaded_weight(self) -> bool:
+        """Autograd makes a plain copy of that."""
+        return getattr(self.source_value, "is_offloaded", False)
+
 
 def spelling_at(node: fx.Node) -> Spelling | None:
     """None also for a `.to` that stays on its device, which may return its input."""

@@ -62,7 +62,8 @@ def note_callers_work(graph: fx.Graph) -> None:
 
 def _is_relied_on(node: fx.Node, variable: set[fx.Node]) -> bool:
     """Not a wait for a constant, a scalar or a check. Inductor needs none, and most models have some."""
-    if node not in variable or ((spelling := spelling_at(node)) and not spelling.is_plain):
+    spelling = spelling_at(node)
+    if node not in variable or (spelling and not (spelling.is_plain or spelling.is_of_an_offloaded_weight)):
         return False
     _, *indices = node.all_input_nodes or [node]
     is_indexing = op_name(node) in _INDEXING and not variable.isdisjoint(indices)

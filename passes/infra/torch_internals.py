@@ -117,6 +117,12 @@ def callers_results(graph: fx.Graph) -> list[fx.Node]:
     return [result for result in results[:count] if isinstance(result, fx.Node)]
 
 
+def writes_inputs_after_it_returns(graph: fx.Graph) -> bool:
+    """AOTAutograd does that, on the caller's stream, for a write that needs a gradient."""
+    metadata = _forward_metadata(graph)
+    return bool(metadata and metadata.num_mutated_inp_runtime_indices)
+
+
 def outputs_that_view_inputs(graph: fx.Graph) -> set[int]:
     """The positions of the results that AOTAutograd throws away, and makes again from an input."""
     if (metadata := _forward_metadata(graph)) is None:

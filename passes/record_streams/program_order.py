@@ -47,7 +47,11 @@ from fxpasses.analysis.hazards.accesses import accesses_of, only_allocates
 from fxpasses.analysis.hazards.races import StreamAnalysis
 from fxpasses.passes import host_sync
 from fxpasses.passes.infra.builders import insert, insert_call, reorder
-from fxpasses.passes.infra.torch_internals import inductor_config, is_in_a_hook
+from fxpasses.passes.infra.torch_internals import (
+    inductor_config,
+    is_in_a_hook,
+    writes_inputs_after_it_returns,
+)
 
 
 def has_work(graph: fx.Graph) -> bool:
@@ -138,7 +142,7 @@ def restore_program_order(graph: fx.Graph) -> bool:
         _move_to(write_back, None)
     reorder(graph, sorted(graph.nodes, key=positions.__getitem__))
     _shield_mutated_inputs(graph)
-    return bool(late)
+    return bool(late) or writes_inputs_after_it_returns(graph)
 
 
 def _shield_mutated_inputs(graph: fx.Graph) -> None:

@@ -227,9 +227,9 @@ def test_each_wait_and_record_of_the_output_is_missed_when_deleted():
     ]
     assert len(needed) >= 7
     for number in needed:
-        with fxpasses.virtual_gpu() as gpu:
+        with fxpasses.virtual_gpu() as gpu, gpu._machine.hazards_apart() as hazards:
             without_line(program, number)(*arguments())
-        assert gpu.hazards, lines[number]
+        assert hazards, lines[number]
 
 
 @pytest.mark.parametrize("name", ["one_event_two_readers", "joined_before_the_free"])
@@ -261,7 +261,8 @@ def test_the_helper_records_the_device_leaves_of_any_nesting(gpu):
         total = leaves[0] + leaves[1]
         for leaf in leaves:
             leaf.untyped_storage().resize_(0)
-        return total
+        with torch.cuda.stream(side):
+            return total, torch.ones(2, device="cuda")
 
     consume(fxpasses.record_stream)
     consume(lambda batch: fxpasses.record_stream(batch, torch.cuda.current_stream()))

@@ -13,7 +13,7 @@ from fxpasses.card.generators import drawing_from
 from fxpasses.card.torch_op_accesses import touched_parts, written_arguments
 
 from .copies import CopyEngine
-from .cuda_results import AS_ON_CUDA
+from .cuda_results import AS_ON_CUDA, SUMMED_IN_FLOAT32, in_float32
 from .machine import Machine
 from .torch_hooks import (
     OpOverload,
@@ -52,7 +52,7 @@ def _behaviour_of(op: OpOverload) -> _Behaviour:
     return _Behaviour(
         name=name,
         inner_kernel=inner_kernel(op),
-        kernel=cuda_only_kernel(op) or op,
+        kernel=functools.partial(in_float32, op) if op in SUMMED_IN_FLOAT32 else cuda_only_kernel(op) or op,
         touches_memory=not is_view and name not in _METADATA_ONLY,
         reads_inputs=not (name.endswith("_like") or name.startswith("new_")),
         may_hold_the_host=may_hold_the_host(name),

@@ -105,8 +105,12 @@ def _view(op: Any, base: OffloadedTensor, args: Sequence[Any], kwargs: dict[str,
         return [OffloadedTensor(view, base.gpu, base.cast) for view in views]
 
 
+def _is_eager(tensor: OffloadedTensor) -> bool:
+    return type(tensor.host) is torch.Tensor and not torch.compiler.is_compiling()
+
+
 def _uploaded(tensor: OffloadedTensor, may_share: bool = True) -> torch.Tensor:
-    if type(tensor.host) is torch.Tensor and not torch.compiler.is_compiling():
+    if _is_eager(tensor):
         upload = weights.fetch(tensor.host, tensor.gpu, may_share=may_share)
     else:
         upload = Fetch.op(tensor.host, tensor.gpu, downloads.is_in_backward())
@@ -126,8 +130,7 @@ def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An optimizer's ops run on the host, where their operands are. All others run on the GPU."""
     tensors = values_in(torch.Tensor, (args, kwargs))
     offloaded = [tensor for tensor in tensors if isinstance(tensor, OffloadedTensor)]
-    is_real = all(type(tensor.host) is torch.Tensor and not tensor.cast for tensor in offloaded)
-    if offloaded and is_real and not torch.compiler.is_compiling():
+    if offloaded and all(_is_eager(tensor) and not tensor.cast for tensor in offloaded):
         has_state = not all(weights.is_enrolled(tensor.host) for tensor in offloaded)
         if has_state and op is aten.add_.Tensor and args[0] is offloaded[0] and downloads.is_in_backward():
             return _accumulate(*args, **kwargs)
@@ -226,7 +229,11 @@ def _overwrite(target: OffloadedTensor, source: torch.Tensor, non_blocking: bool
 def _converted(tensor: OffloadedTensor, **options: Any) -> torch.Tensor | None:
     device = torch.device(options.get("device") or tensor.gpu)
     if device.type != "cuda":
+        # A compiled graph would drop a copy from the host to the host, and with it the download's wait.
+        if not _is_eager(tensor) or options.get("non_blocking"):
+            return None
         downloads.finish_with(tensor.host)
+        torch.accelerator.current_stream(tensor.gpu.index).synchronize()
         return aten._to_copy.default(tensor.host, **options)
     # Autograd would save autocast's copy, and with it the whole model, on the GPU.
     is_autocasts = options.keys() == {"dtype"} and options["dtype"] == torch.get_autocast_dtype("cuda")
