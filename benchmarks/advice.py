@@ -75,7 +75,7 @@ def compute_on_gpu(is_followed: bool) -> Case:
 
 
 def cuda_graphs(is_followed: bool) -> Case:
-    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(24))).cuda()
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(64))).cuda()
     return model, (torch.empty(8, 8, device="cuda"),), {"triton.cudagraphs": is_followed}
 
 
@@ -105,7 +105,7 @@ def built(kind: str, is_followed: bool) -> Iterator[Case]:
 def seconds_of(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> float:
     torch.compiler.reset()
     compiled, samples = torch.compile(function, backend="fxpasses", options=options), []
-    for _ in range(35):
+    for _ in range(105):
         start = time.perf_counter()
         compiled(*args)
         torch.cuda.synchronize()

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -54,8 +54,7 @@ def activations(shrink: int = 1, is_long: bool = False) -> Workload:
     shape = (2, LENGTH // shrink) if shrink > 1 else (1, 8 * LENGTH) if is_long else (8, LENGTH)
     ids, is_a_curve = torch.randint(32000 // shrink, shape, device=GPU), shrink == 1 and not is_long
     model = llama(shrink, LAYERS).model.to(GPU).requires_grad_()
-    # It shares the weights, which all the variants then hold only once.
-    checkpointed = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).train()
+    checkpointed = _sharing_weights(model).train()
     checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
 
     def step(backend: str, around: Callable[[], Any] = contextlib.nullcontext, **options: Any) -> Step:
@@ -68,14 +67,14 @@ def activations(shrink: int = 1, is_long: bool = False) -> Workload:
         run.zero_grad = model.zero_grad  # type: ignore[attr-defined]
         return _step(run, ids, around)
 
+    def ours(share: int, around: Callable[[], Any] = contextlib.nullcontext) -> Step:
+        return step("fxpasses", around, **{"fxpasses.max_activation_bytes": saved * share // 100})
+
     saved = _saved_bytes(model, lambda around: step("inductor", around))
-    shares = (75, 50, 25, 0) if is_a_curve else (50,)
+    kept = _bytes_held_after_forward(functools.partial(ours, 50))
     variants = {
         "stock": step("inductor"),
-        **{
-            f"fxpasses at {n}%": step("fxpasses", **{"fxpasses.max_activation_bytes": saved * n // 100})
-            for n in shares
-        },
+        **{f"fxpasses at {share}%": ours(share) for share in ((75, 50, 25, 0) if is_a_curve else (50,))},
         # Not compiled: it makes each tensor contiguous, which a compiled backward refuses.
         "save_on_cpu": _step(model, ids, lambda: torch.autograd.graph.save_on_cpu(pin_memory=True)),
     }
@@ -88,11 +87,22 @@ def activations(shrink: int = 1, is_long: bool = False) -> Workload:
         if find_spec("torchtune"):
             from torchtune.training import OffloadActivations
 
-            variants["torchtune"] = step("inductor", OffloadActivations)
+            # As its recipes do. Its hooks see a graph's tensors only once the graph has run.
+            by_layer = _sharing_weights(model)
+            for layer in by_layer.layers:
+                layer.compile(dynamic=False)
+            offloading_hooks = OffloadActivations()
+            variants["torchtune"] = _step(by_layer, ids, lambda: offloading_hooks)
     description = (
-        f"{len(model.layers)} layers, {ids.numel():,} tokens, for which stock saves {saved / 2**20:,.0f} MiB"
+        f"{len(model.layers)} layers, {ids.numel():,} tokens, for which stock saves {saved / 2**20:,.0f} MiB; "
+        f"at 50%, forward leaves {kept / 2**20:,.0f} MiB allocated"
     )
     return Workload(description, variants, [ids], calls_per_sample=2, reference="stock")
+
+
+def _sharing_weights(model: Any) -> Any:
+    """So that all the variants hold them only once."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def _torchs_offloading(every: int) -> Any:
@@ -126,3 +136,16 @@ def _saved_bytes(model: Any, step_within: Callable[[Callable[[], Any]], Step]) -
     step_within(lambda: torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor))()
     weights = {weight.data_ptr() for weight in model.parameters()}
     return sum(nbytes for address, nbytes in storages.items() if address not in weights)
+
+
+def _bytes_held_after_forward(step_within: Callable[[Callable[[], Any]], Step]) -> int:
+    held: list[int] = []
+
+    @contextlib.contextmanager
+    def counting() -> Iterator[None]:
+        before = torch.cuda.memory_allocated()
+        yield
+        held.append(torch.cuda.memory_allocated() - before)
+
+    step_within(counting)()
+    return held[0]

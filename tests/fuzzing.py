@@ -37,7 +37,9 @@ VIEWS += ["X[:1].expand(X.shape)", "X.clone()", "X[: len(X) // 2]", "X.contiguou
 WORK = ["(X @ Y) % 5", "(X @ Y) % 5", "(X.t() @ Y) % 3", "(X + Y) % 7", "X * Y % 5", "X.sum(0) % 7", "1 - X"]
 WORK += ["torch.cat([X, Y])", "X + len(Y)", "X.double()", "X.half()", "X.long()", "X.float()"]
 WORK += ["X + (Y.long().sum().item() % 3 + 1)", "X * Y.sum().remainder(3).cpu()"]
-WORK += ["X.masked_select(X > 1).sum() % 7", "X.unique().sum() % 7", "(X > 2).nonzero().sum() % 5"]
+WORK += ["X.masked_select(X > 1).sum() % 7", "(X > 2).nonzero().sum() % 5"]
+# It has no derivative, which AOTAutograd asks for, needed or not, once an input is a tensor subclass.
+WORK += ["X.detach().unique().sum() % 7"]
 WORK += [
     "X[X > 2].sum() % 5",
     # Dynamo drops an index whose result is unused before any backend sees it.

@@ -21,6 +21,11 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a clone taken between two writes to an input, and read beside a side stream": case(
+        "fuzzed.negate_(d0); t = d0.clone(); d0[1:3].copy_(d1[:2]); "
+        + ON_THE_SIDE.format("a = d1 + 1", "u = t + d1"),
+        "u",
+    ),
     "an offloaded weight's download, written to": case(
         "t = net[0].weight[1:3].cpu(); fuzzed.negate_(t)", "t", max_weight_bytes=800
     ),

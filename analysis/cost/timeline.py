@@ -95,9 +95,10 @@ def steps_of(nodes: Iterable[fx.Node], costs: Costs, streams: Streams | None = N
     return steps
 
 
-def as_cuda_graphs(steps: list[Step]) -> list[Step]:
-    """At their best: replayed kernels take none of the host's time."""
-    return [(*step[:3], 0, *step[4:]) if step[0] is Timeline._launch else step for step in steps]
+def as_cuda_graphs(steps: list[Step], replay_time: float = 0.0) -> list[Step]:
+    """The host spends `replay_time` once, and nothing for each kernel."""
+    replayed = ((*step[:3], 0, *step[4:]) if step[0] is Timeline._launch else step for step in steps)
+    return [(Timeline._spend, replay_time), *replayed]
 
 
 def without_work_of(steps: list[Step], nodes: Collection[fx.Node]) -> list[Step]:

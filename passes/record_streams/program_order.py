@@ -146,10 +146,18 @@ def restore_program_order(graph: fx.Graph) -> bool:
 
 
 def _shield_mutated_inputs(graph: fx.Graph) -> None:
-    """torch 2.11 writes into a mutated input even what the program wrote into a clone of it."""
+    """Keeps Inductor from computing in a mutated input's own memory, where that would give a wrong value."""
+    owners, once_reinplaced = storage_owners(graph), storage_owners(graph, once_reinplaced=True)
     for write_back in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         target, written = argument(write_back, 0, "self"), ancestors([write_back])
-        if any(user not in written and op_name(user).endswith(MADE_IN_PLACE) for user in target.users):
+        # torch 2.11 writes into the input even what the program wrote into a clone of it.
+        writes_to_a_clone = any(
+            user not in written and op_name(user).endswith(MADE_IN_PLACE) for user in target.users
+        )
+        # Inductor takes it that nothing is read after a write-back, as in stock's order.
+        first_and_last = {owners[operand] for operand in write_back.all_input_nodes}
+        between = (n for n in written if once_reinplaced[n] is target and owners[n] not in first_and_last)
+        if writes_to_a_clone or any(user > write_back for value in between for user in value.users):
             insert(KeepAlive(target), before=write_back)
 
 

@@ -1,5 +1,6 @@
 """What a report opens with: how fast the call is, what limits it, and what to change."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from fxpasses.views.schedule import Schedule, format_bytes, format_seconds
@@ -77,7 +78,8 @@ def best_change(call: Part, has_hazards: bool, copies_outside: bool, has_breaks:
     savings: dict[str, float] = dict(call.savings)
     # With every copy beside the compute, the busiest of them all sets the time.
     if copies_outside:
-        savings["offload"] = seconds - max(call.busy.values())
+        busy = call.busy - Counter(upload=call.savings["offload"])
+        savings["offload"] = seconds - max(busy.values())
     elif has_breaks and (call.busy["upload"] or call.busy["download"]):
         savings["one-graph"] = seconds - max(call.busy.values())
     useful = {kind: saved for kind, saved in savings.items() if saved >= _LEAST_SAVING * seconds}

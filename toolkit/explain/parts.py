@@ -30,6 +30,9 @@ from .torch_outside_copies import OutsideCopy
 
 _NAMES_SHOWN = 2
 
+# Inductor's checks and copies around the replay of a CUDA graph take the host as long as these launches.
+_LAUNCHES_PER_REPLAY = 15
+
 
 @dataclass
 class Part:
@@ -58,10 +61,11 @@ def graph_part(
 ) -> Part:
     streams = Streams(graph) if uses_streams(graph) else None
     has_copies = any(transfer_at(node) or node.target is Fetch.op for node in graph.nodes)
+    replay_time = _LAUNCHES_PER_REPLAY * profile.launch_time
 
     def steps_for(profile: DeviceProfile) -> list[Step]:
         steps = steps_of(graph.nodes, Costs(profile), streams)
-        return as_cuda_graphs(steps) if inputs.is_captured and not has_copies else steps
+        return as_cuda_graphs(steps, replay_time) if inputs.is_captured and not has_copies else steps
 
     steps, conditions = steps_for(profile), Conditions(inputs.are_pageable)
     timeline = Timeline(steps, profile, conditions)
@@ -88,7 +92,7 @@ def graph_part(
         "pin": saved_by(steps, Conditions(is_pageable=False)),
         "tf32": saved_by(steps_for(replace(profile, float_flops=profile.tf32_flops))),
         "compute-on-gpu": saved_by(without_work_of(steps, on_the_host)),
-        "cuda-graphs": 0 if has_copies else saved_by(as_cuda_graphs(steps)),
+        "cuda-graphs": 0 if has_copies else saved_by(as_cuda_graphs(steps, replay_time)),
         "resident": saved_by(without_work_of(steps, weights)),
     }
     busy = {"upload": timeline.busy("upload"), "download": timeline.busy("download")}
@@ -106,7 +110,9 @@ def outside_part(copy: OutsideCopy, profile: DeviceProfile) -> Part:
         Bar(COMPUTE, copy.direction, copy.name or copy.direction, 0.0, seconds, copy.nbytes, line),
         Bar(HOST, "wait", copy.name or copy.direction, 0.0, seconds, line=line),
     ]
-    return Part(Schedule("modelled", seconds, bars, []), Counter({copy.direction: seconds}))  # type: ignore[arg-type]
+    # `offload` pins the weights, and so speeds up even a link that is never idle.
+    savings = {"offload": seconds - profile.copy_time(copy.nbytes)} if copy.direction == "upload" else {}
+    return Part(Schedule("modelled", seconds, bars, []), Counter({copy.direction: seconds}), Counter(savings))  # type: ignore[arg-type]
 
 
 def joined(parts: Iterable[Part]) -> Part:
