@@ -94,8 +94,8 @@ def activations(shrink: int = 1, is_long: bool = False) -> Workload:
             offloading_hooks = OffloadActivations()
             variants["torchtune"] = _step(by_layer, ids, lambda: offloading_hooks)
     description = (
-        f"{len(model.layers)} layers, {ids.numel():,} tokens, for which stock saves {saved / 2**20:,.0f} MiB; "
-        f"at 50%, forward leaves {kept / 2**20:,.0f} MiB allocated"
+        f"{len(model.layers)} layers, {ids.numel():,} tokens; stock saves {saved / 2**20:,.0f} MiB, "
+        f"and at 50% forward leaves {kept / 2**20:,.0f} MiB allocated"
     )
     return Workload(description, variants, [ids], calls_per_sample=2, reference="stock")
 

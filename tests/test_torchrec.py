@@ -47,13 +47,29 @@ def test_the_pipeline_frees_its_batch_early_without_its_records(gpu, monkeypatch
     assert {hazard.kind for hazard in gpu.hazards} == {"use-after-free"}
 
 
+def test_prefetch_moves_its_batches(gpu):
+    data = batches(dlrm()[2], 4)
+    for batch, original in zip(fxpasses.prefetch(data), data, strict=True):
+        moved, expected = batch.sparse_features, original.sparse_features
+        assert moved.values().is_cuda and expected.values().is_cpu and moved.keys() == expected.keys()
+        torch.testing.assert_close(moved[FEATURES[1]].values().cpu(), expected[FEATURES[1]].values())
+        torch.testing.assert_close(batch.dense_features.cpu(), original.dense_features)
+    assert gpu.hazards == [] and not any(c.blocking for c in gpu.copies if c.direction == "upload")
+
+
 @pytest.mark.inductor
 @pytest.mark.parametrize(
-    ("is_split", "options", "eager_copies", "our_copies"),
-    [(False, {}, 3, 3), (False, {"fxpasses.always_coalesce": True}, 3, 1), (True, {}, 17, 1)],
+    ("is_split", "options", "eager_copies", "our_blocking"),
+    [
+        (False, {}, 3, [False] * 3),
+        (False, {"fxpasses.always_coalesce": True}, 3, [False]),
+        (True, {}, 17, [False, False, True]),
+    ],
     ids=["one-kjt", "one-kjt-always-coalesced", "a-kjt-for-each-feature"],
 )
-def test_blocking_feature_uploads_come_out_async_and_merged(gpu, is_split, options, eager_copies, our_copies):
+def test_blocking_feature_uploads_come_out_async_and_merged(
+    gpu, is_split, options, eager_copies, our_blocking
+):
     module, _, inputs = dlrm()
     dense, sparse = inputs(5)
     parts = [part.sync() for part in sparse.split([1] * len(FEATURES))] if is_split else [sparse]
@@ -69,6 +85,6 @@ def test_blocking_feature_uploads_come_out_async_and_merged(gpu, is_split, optio
 
     program = fxpasses.emit(step, dense, parts, options=options)
     (eager, expected), (ours, actual) = run(step), run(program)
-    assert (eager, ours) == ([True] * eager_copies, [False] * our_copies)
+    assert (eager, ours) == ([True] * eager_copies, our_blocking)
     torch.testing.assert_close(actual, expected)
     assert gpu.hazards == []
