@@ -78,7 +78,9 @@ def workload(shrink: int = 1, is_pinned: bool = True) -> Workload:
 
 def _by_torchrec(model: nn.Module, loader: list[Batch], gpu: torch.device) -> Iterator[Tensor]:
     from torchrec.distributed.train_pipeline import TrainPipelineBase
+    from torchrec.streamable import Pipelineable
 
+    Pipelineable.register(Batch)
     unused: Any = None
     pipeline, batches = TrainPipelineBase(model, unused, gpu), iter(loader)
     return (pipeline.progress(batches) for _ in loader)

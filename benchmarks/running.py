@@ -31,11 +31,17 @@ def results(
     is_small: bool = False,
     seconds_each: float = math.inf,
     deadline: float = math.inf,
+    has_peers: bool = True,
 ) -> Iterator[tuple[str, Result]]:
     """Each as it comes: "figures", "error" or "left_out". The deadline is on `time.monotonic`."""
     pending = list(names)
     while pending and time.monotonic() < deadline:
-        command = [*WORKER, *pending, *(["--small"] if is_small else [])]
+        command = [
+            *WORKER,
+            *pending,
+            *(["--small"] if is_small else []),
+            *([] if has_peers else ["--no-peers"]),
+        ]
         # Unbuffered, or `select` would not see a line that was read ahead.
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, bufsize=0) as worker:
             try:

@@ -67,11 +67,14 @@ WORKLOADS: dict[str, Callable[[int], harness.Workload]] = {
 SHRINK, ROUNDS = 128, 15
 
 
-def run(name: str, is_small: bool) -> dict[str, Any]:
+def run(name: str, is_small: bool, has_peers: bool = True) -> dict[str, Any]:
     try:
         workload = WORKLOADS[name](SHRINK if is_small else 1)
     except ModuleNotFoundError as error:
         return {"left_out": f"it needs {error.name}"}
+    if not has_peers:
+        names = (workload.reference, workload.baseline, "fxpasses")
+        workload.variants, workload.parts = {name: workload.variants[name] for name in names}, {}
     if is_small:
         workload.calls_per_sample = 1
     if current_mode() != "timing":
@@ -96,6 +99,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=WORKLOADS)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
     # Whatever else is printed goes to stderr.
@@ -104,7 +108,7 @@ def main() -> int:
     for name in args.names:
         try:
             _forget_the_last_workload()
-            print(json.dumps(run(name, args.small)), file=lines, flush=True)
+            print(json.dumps(run(name, args.small, not args.no_peers)), file=lines, flush=True)
         except Exception:
             print(json.dumps({"error": traceback.format_exc()}), file=lines, flush=True)
             # After a CUDA error the process is of no more use.

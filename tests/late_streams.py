@@ -3,12 +3,14 @@
 The caller does at once all that eager lets it do: it reads the results and overwrites the inputs.
 """
 
+import contextlib
 import itertools
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import fxpasses
+from fxpasses.passes.runtime import copies
 from fxpasses.passes.runtime.streams import copy_stream
 from fxpasses.testing.outcomes import outcome_of
 
@@ -28,6 +30,14 @@ def copy_streams():
     return [
         torch.cuda.Stream(stream_id=s.stream_id, device_index=0, device_type=s.device_type) for s in streams
     ]
+
+
+@contextlib.contextmanager
+def leaving_no_copy_in_flight():
+    """An earlier test's offloaded model may still be alive, with its next weights under way."""
+    earlier = list(copies._in_flight.values())
+    yield
+    assert [copy for copy in copies._in_flight.values() if copy not in earlier] == []
 
 
 def what_needs_a_wait(make_function, make_arguments):

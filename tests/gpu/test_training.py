@@ -92,10 +92,10 @@ def test_offloaded_activations_at_other_sizes_and_in_any_order_of_forwards_and_b
         torch.compile(model, backend="fxpasses", dynamic=True, options=options),
         accumulated(model),
     )
-    for stream in (torch.cuda.current_stream(), *late_streams.copy_streams()):
-        late_streams.delay(stream)
-        torch.testing.assert_close(accumulated(compiled), expected)
-    assert not fxpasses.passes.runtime.copies._in_flight
+    with late_streams.leaving_no_copy_in_flight():
+        for stream in (torch.cuda.current_stream(), *late_streams.copy_streams()):
+            late_streams.delay(stream)
+            torch.testing.assert_close(accumulated(compiled), expected)
 
 
 def trainable_pair(width=64):

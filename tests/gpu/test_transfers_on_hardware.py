@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from late_streams import assert_right_when_late, copy_streams, delay, seeds
+from late_streams import assert_right_when_late, copy_streams, delay, leaving_no_copy_in_flight, seeds
 from transfer_programs import PROGRAMS, arguments, assert_matches_eager
 
 import fxpasses
@@ -99,10 +99,10 @@ def test_calls_queued_far_ahead_are_right(name):
     batches = [arguments(function, seed=next(seeds)) for _ in range(12)]
     compiled(*arguments(function))
     results = []
-    for batch in batches:
-        delay(torch.cuda.current_stream())
-        results.append(compiled(*batch))
-    assert not copies._in_flight
+    with leaving_no_copy_in_flight():
+        for batch in batches:
+            delay(torch.cuda.current_stream())
+            results.append(compiled(*batch))
     torch.testing.assert_close(results, [function(*batch) for batch in batches], rtol=1e-3, atol=1e-3)
 
 
