@@ -65,8 +65,9 @@ def default_device_and_generator():
 @verdict(None)
 def memory_statistics():
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     torch.empty(2**20, device="cuda")
-    assert torch.cuda.max_memory_allocated() == 2**22 < torch.cuda.mem_get_info()[0]
+    assert torch.cuda.max_memory_allocated() - before == 2**22 < torch.cuda.mem_get_info()[0]
 
 
 @verdict(None)

@@ -31,6 +31,8 @@ SIZES = (6, 9)
 FAVOURS_PINNED = DeviceProfile(
     link_bytes_per_second=1e5, memory_bytes_per_second=1e6, pageable_bytes_per_second=1e12
 )
+# Whatever the backend. It is among the limits of `offload`.
+REFUSED = "AOTAutograd takes no tensor subclass where trained results alias each other"
 ACCEPTED = ("matches", "invalid", "as stock")
 VIEWS = ["X.t()", "X[1:]", "X[:, ::2]", "X[0]", "X[:2, 1:4]", "X.reshape(-1)", "X.t().contiguous()"]
 VIEWS += ["X[:1].expand(X.shape)", "X.clone()", "X[: len(X) // 2]", "X.contiguous()", "X[:0]", "X.detach()"]
@@ -273,7 +275,8 @@ def emitted(function, args, pipeline, dynamic):
 
 def _failure(error):
     """Cut short, since the names of nodes come later and differ between backends."""
-    return re.sub(r"backend='\w+'", "the backend", f"{type(error).__name__}: {error}")[:70]
+    text = re.sub(r"backend='\w+'", "the backend", f"{type(error).__name__}: {error}")
+    return REFUSED if "being used with tensor subclass inputs" in text else text[:70]
 
 
 def _is_torchs_failure(outcome):
@@ -326,6 +329,8 @@ def verdict(case, compile_with):
         if isinstance(eager, str):
             return "invalid", eager
         ours = _compiled_outcomes(case, case.function(is_offloaded=True), compile_with, case.pipeline())
+        if REFUSED in ours.values():
+            return "invalid", REFUSED
         wrong = {size: found for size in ours if (found := _difference(ours[size], eager[size]))}
         if not wrong:
             return "matches", ""
@@ -378,7 +383,8 @@ def verdict_on_a_gpu(case):
         needs_a_wait = late_streams.what_needs_a_wait(lambda: case.as_called(case.function()), make_arguments)
         for late in [(), *([stream] for stream in streams)]:
             seed = next(late_streams.seeds)
-            actual = seen(ours, late)
+            if (actual := seen(ours, late)) == REFUSED:
+                return "invalid", REFUSED
             if found := difference(actual, seen(function)):
                 if difference(actual, seen(stock, late)):
                     return found

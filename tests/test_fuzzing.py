@@ -191,6 +191,9 @@ FOUND = {
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False
     ),
 }
+if torch.__version__ < "2.12":
+    # Stock moves the pinned tensor's constructor to the GPU, and fails.
+    del FOUND["a pageable result overwritten from a pinned tensor"]
 
 
 @pytest.mark.parametrize("compile_with", [op_by_op, emitted])
