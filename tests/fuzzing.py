@@ -362,6 +362,7 @@ def verdict_on_a_gpu(case):
     offloaded = case.function(is_offloaded=True)
     ours = torch.compile(offloaded, backend="fxpasses", dynamic=case.dynamic, options=case.options())
     stock = torch.compile(function, dynamic=case.dynamic)
+    stock_without_streams = torch.compile(case.without_streams().function(), dynamic=case.dynamic)
     streams = [torch.cuda.current_stream(), offloaded.__globals__["side"], *late_streams.copy_streams()]
 
     def seen(run, late=()):
@@ -386,7 +387,9 @@ def verdict_on_a_gpu(case):
             if (actual := seen(ours, late)) == REFUSED:
                 return "invalid", REFUSED
             if found := difference(actual, seen(function)):
-                if difference(actual, seen(stock, late)):
+                if isinstance(stocks := seen(stock, late), str) and stocks != actual:
+                    stocks = seen(stock_without_streams, late)
+                if difference(actual, stocks):
                     return found
                 excuse = found[1]
     return ("as stock", excuse) if excuse else ("matches", "")
