@@ -21,6 +21,13 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "an input that a download fills and the host overwrites, beside a side stream": case(
+        "p1[1:3].copy_(d0[:2], ASYNC); "
+        + ON_THE_SIDE.format("d1.copy_(1 - d1)", "u = d0.cpu()")
+        + "; "
+        + ON_THE_SIDE.format("t = torch.empty(p1.shape, pin_memory=True).copy_(p1)", "p1.copy_(u)"),
+        caller_copies=True,
+    ),
     "a clone taken between two writes to an input, and read beside a side stream": case(
         "fuzzed.negate_(d0); t = d0.clone(); d0[1:3].copy_(d1[:2]); "
         + ON_THE_SIDE.format("a = d1 + 1", "u = t + d1"),

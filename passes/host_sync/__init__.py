@@ -26,7 +26,7 @@ from .placing import (
     place_waits,
     uploads_whose_wait_covers_others,
 )
-from .streams import finish_last_kernel, spell_out_host_waits
+from .streams import finish_last_kernel, spell_out_host_waits, wait_before_copying_input
 from .unsplit import host_touches_target, host_waits_for
 
 __all__ = [
@@ -46,4 +46,5 @@ __all__ = [
     "settle_guarantees",
     "spell_out_host_waits",
     "uploads_whose_wait_covers_others",
+    "wait_before_copying_input",
 ]

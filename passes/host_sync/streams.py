@@ -3,8 +3,9 @@
 import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import KeepAlive, Sync, TransferInto, UnsplitTransfer
+from fxpasses.analysis.dialect import KeepAlive, Sync, TransferInto, UnsplitTransfer, WaitIfPinned
 from fxpasses.analysis.graph.effects import written_by
+from fxpasses.analysis.graph.nodes import first_call, value_of
 from fxpasses.analysis.graph.user_streams import Streams, has_streams
 from fxpasses.analysis.hazards.accesses import accesses_of
 from fxpasses.analysis.hazards.blocking import blocks_in_eager
@@ -27,3 +28,11 @@ def finish_last_kernel(last: fx.Node, device: torch.device, streams: Streams) ->
     insert(Sync("synchronize", streams.handle_at(last, device)), before=following, like=last)
     for target in written_by(last):
         insert(KeepAlive(target), before=following, like=last)
+
+
+def wait_before_copying_input(placeholder: fx.Node) -> None:
+    """For a host input that a download fills through a copy of it. Eager's host would not read it there."""
+    for download in filter(None, map(TransferInto.match, list(placeholder.users))):
+        if download.target is placeholder and value_of(placeholder).is_cpu:
+            wait = WaitIfPinned([placeholder], value_of(download.source).device)
+            insert(wait, before=first_call(placeholder.graph))

@@ -159,6 +159,7 @@ def _shield_mutated_inputs(graph: fx.Graph) -> None:
         between = (n for n in written if once_reinplaced[n] is target and owners[n] not in first_and_last)
         if writes_to_a_clone or any(user > write_back for value in between for user in value.users):
             insert(KeepAlive(target), before=write_back)
+            host_sync.wait_before_copying_input(target)
 
 
 def _positions(graph: fx.Graph) -> tuple[dict[fx.Node, int], list[fx.Node]]:
