@@ -54,7 +54,8 @@ def seen_by_the_caller(run, args, needs_a_wait, late=()):
     outputs = {f"output {index}": leaf for index, leaf in enumerate(tree_leaves(run(*args)))}
     inputs = {f"input {index}": arg for index, arg in enumerate(args)}
     tensors = {label: value for label, value in (outputs | inputs).items() if torch.is_tensor(value)}
-    leaves = {label: tensors[label] for label in inputs if label in tensors and tensors[label].requires_grad}
+    # Not one that the call has overwritten with a trained value: no compiled result depends on that.
+    leaves = {label: t for label, t in tensors.items() if label in inputs and t.requires_grad and t.is_leaf}
     is_trained = bool(leaves) and any(tensors[label].requires_grad for label in outputs if label in tensors)
 
     seen = {label: t.detach().clone() for label, t in tensors.items() if label not in needs_a_wait}
