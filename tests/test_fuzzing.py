@@ -21,6 +21,9 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a blocking download, overwritten unused": case(
+        "t = d1.to('cpu', torch.float16); t.copy_(h1)", "t", always_overlap=False, caller_copies=True
+    ),
     "an input that a download fills and the host overwrites, beside a side stream": case(
         "p1[1:3].copy_(d0[:2], ASYNC); "
         + ON_THE_SIDE.format("d1.copy_(1 - d1)", "u = d0.cpu()")

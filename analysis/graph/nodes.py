@@ -108,12 +108,18 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes themselves and all that they are computed from."""
+def ancestors(nodes: Iterable[fx.Node], *, only_if_read: bool = False) -> set[fx.Node]:
+    """The nodes themselves and all that they are computed from.
+
+    With `only_if_read`, not what a functional `copy` replaces: Inductor drops the work that made that.
+    """
     found = set(nodes)
     unvisited = list(found)
     while unvisited:
-        new = [node for node in unvisited.pop().all_input_nodes if node not in found]
+        user = unvisited.pop()
+        is_replaced = only_if_read and user.target is torch.ops.aten.copy.default
+        operands = user.all_input_nodes[-1:] if is_replaced else user.all_input_nodes
+        new = [node for node in operands if node not in found]
         found.update(new)
         unvisited += new
     return found

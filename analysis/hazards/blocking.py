@@ -63,11 +63,10 @@ class BlockingOps:
         bits = {node: 1 << index for index, node in enumerate(filter(blocks_in_eager, graph.nodes))}
         self._all = sum(bits.values())
         # A blocking op whose result nobody uses is deleted, and then waits for nothing.
-        live = (
-            ancestors(node for node in graph.nodes if node.op == "output" or written_by(node)) if bits else ()
-        )
+        ends = (node for node in graph.nodes if node.op == "output" or written_by(node))
+        live = ancestors(ends, only_if_read=True) if bits else ()
         certain = (node for node in bits if blocks_the_host(node) and not may_copy_nothing(node))
-        self._feed_one = ancestors(node for node in certain if node in live)
+        self._feed_one = ancestors((node for node in certain if node in live), only_if_read=True)
         self._known_earlier: dict[fx.Node, int] = {}
         mask = 0
         for node in graph.nodes:

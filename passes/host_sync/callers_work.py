@@ -116,7 +116,9 @@ def _first_waits(graph: fx.Graph) -> dict[torch.device, fx.Node]:
     # The devices whose upload stream has followed the caller's.
     followed: set[torch.device] = set()
     variable = functools.cache(lambda: computed_from_inputs(graph))
-    live = functools.cache(lambda: ancestors(node for node in graph.nodes if node.is_impure()))
+    # The wait of a plain copy lowers to nothing, and so does not keep it.
+    ends = (node for node in graph.nodes if node.is_impure() and node.target is not Wait.op)
+    live = functools.cache(lambda: ancestors(ends, only_if_read=True))
     for node in graph.nodes:
         devices: list[torch.device] = []
         if wait := Wait.match(node):
