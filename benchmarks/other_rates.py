@@ -2,7 +2,7 @@
 
     python -m benchmarks.other_rates [workload ...]
 
-The passes keep their default profile. The card is each of the others, then the H100 with one rate changed.
+The passes keep their default profile. The card is the H100 with one rate changed, then each other one.
 """
 
 import json

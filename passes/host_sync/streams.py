@@ -32,7 +32,8 @@ def finish_last_kernel(last: fx.Node, device: torch.device, streams: Streams) ->
 
 def wait_before_copying_input(placeholder: fx.Node) -> None:
     """For a host input that a download fills through a copy of it. Eager's host would not read it there."""
-    for download in filter(None, map(TransferInto.match, list(placeholder.users))):
-        if download.target is placeholder and value_of(placeholder).is_cpu:
-            wait = WaitIfPinned([placeholder], value_of(download.source).device)
-            insert(wait, before=first_call(placeholder.graph))
+    if not value_of(placeholder).is_cpu:
+        return
+    copies = filter(None, map(TransferInto.match, placeholder.users))
+    for device in {value_of(copy.source).device for copy in copies if copy.target is placeholder}:
+        insert(WaitIfPinned([placeholder], device), before=first_call(placeholder.graph))
