@@ -253,3 +253,13 @@ def test_bad_arguments_and_other_libraries_hooks_are_refused_by_name():
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             fxpasses.offload(*arguments)
+
+
+def test_a_weights_download_finishes_the_callers_earlier_one():
+    model = fxpasses.offload(layers(8), 4 * LAYER_BYTES)
+    weight = next(weight for weight in model.parameters() if getattr(weight, "is_offloaded", False))
+    values = torch.randn(64, device="cuda")
+    late_streams.delay(torch.cuda.current_stream())
+    earlier = values.to("cpu", non_blocking=True)
+    weight.cpu()
+    torch.testing.assert_close(earlier.clone(), values.cpu())

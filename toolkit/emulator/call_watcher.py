@@ -217,6 +217,8 @@ class CallWatcher(TorchFunctionMode):
         origin = self.machine.device_of(tensor)
         place = origin if device is None else self._place(device)
         if getattr(tensor, "is_offloaded", False) and place is None:
+            if not non_blocking:
+                torch.cuda.current_stream(origin).synchronize()
             return tensor.host.to(dtype, copy=True)  # type: ignore[attr-defined]
         if overrides_dispatch(type(tensor)) and device is not None and place != origin:
             raise NotModelledError("moving a subclass with __torch_dispatch__")

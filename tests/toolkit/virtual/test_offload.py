@@ -47,3 +47,11 @@ def test_small_gradients_are_downloaded_as_one_and_the_optimizer_copies_nothing(
         optimizer.step()
         assert gpu.copies[earlier:] == []
     assert gpu.hazards == []
+
+
+def test_a_weights_download_finishes_the_callers_earlier_one(gpu):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4)))
+    weight = fxpasses.offload(model.requires_grad_(False), 256)[0].weight
+    earlier = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    weight.cpu()
+    assert weight.is_offloaded and earlier.sum() == 4 and gpu.hazards == []
