@@ -89,11 +89,15 @@ def chain_of(graph: Any) -> Chain:
     return _chains[graph]
 
 
+def writes_python() -> bool:
+    return not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
+
+
 def call_directly(op: Any, *args: Any) -> Any:
     """Lowers one of our ops to a call of its Python kernel, past the dispatcher."""
     first = len(V.graph.operations)
     result = ir.FallbackKernel.create(op, *args)
-    for operation in () if V.graph.cpp_wrapper or V.graph.fx_wrapper else V.graph.operations[first:]:
+    for operation in V.graph.operations[first:] if writes_python() else ():
         if isinstance(operation, ir.FallbackKernel) and operation.op_overload is op:
             operation.python_kernel_name = f"torch.ops.{op}.kernel"
         elif isinstance(operation, ir.MultiOutput):

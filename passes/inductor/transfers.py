@@ -33,7 +33,7 @@ from fxpasses.analysis.torch_internals import expression_of
 from fxpasses.passes import host_sync
 
 from . import patches
-from .ordering import call_directly, call_in_order
+from .ordering import call_directly, call_in_order, storage_box, writes_python
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
 _sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -108,7 +108,11 @@ def _keep_pinned_buffers_from_reuse(graph: Any, finalize: Any) -> None:
 
 def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool, pin: bool) -> Any:
     if not _is_inductors_own(device, non_blocking, pin):
-        return _call_copy(UnsplitTransfer.op, source, device, non_blocking, pin, False)
+        target = _call_copy(UnsplitTransfer.op, source, device, non_blocking, pin, False)
+        if device.type == "cpu" and writes_python():
+            download = storage_box(target).data
+            download.codegen = functools.partial(_write_download, download, non_blocking)
+        return target
     target = _plain_copy(source, device, non_blocking)
     if non_blocking and isinstance(target.data.data, ir.DeviceCopy):
         read: Any = target.data.data.inputs[0]
@@ -117,6 +121,17 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
             getattr(V.graph.try_get_buffer(read.get_name()), "layout", read.get_layout()).is_pinned = False
         _keep_from_reuse(read)
     return target
+
+
+def _write_download(download: Any, non_blocking: bool, wrapper: Any) -> None:
+    """The two lines of Inductor's own copy, which take half the host time of our op.
+
+    Its own may land in a reused pageable buffer, and newer versions have the host wait for it at once.
+    """
+    name, layout = download.get_name(), download.get_layout()
+    place = (layout.device, layout.dtype, layout.size, layout.stride)
+    wrapper.writeline(wrapper.make_allocation(name, *place, is_pinned=True))
+    wrapper.codegen_device_copy(download.inputs[0].codegen_reference(), name, non_blocking)
 
 
 def _is_returned(node: fx.Node) -> bool:
