@@ -39,6 +39,7 @@ def event(name: str) -> str:
     return str(Handle("event", name=name))
 
 
+@functools.cache
 def current(device: torch.device) -> str:
     return str(Handle("current", device))
 

@@ -168,7 +168,7 @@ def _with_groups_together(graph: fx.Graph, groups: list[list[Transfer]]) -> list
                 for transfer in group:
                     del ungathered[transfer.node]
                 # Whatever random ops the sources need come up with all the earlier ones.
-                wanted = {n for transfer in group for n in sequencer.needs(transfer.source)}
+                wanted = set(sequencer.needs(*(transfer.source for transfer in group)))
                 last = max((index for index, n in enumerate(ordered) if n in wanted), default=-1)
                 for first in (*ordered[: last + 1], *(t.source for t in group), *(t.node for t in group)):
                     place(first, sequencer, ordered)

@@ -62,9 +62,9 @@ class Sequencer:
         self.order: list[fx.Node] = []
         self.unplaced = {node: position for position, node in enumerate(segment)}
 
-    def needs(self, node: fx.Node) -> list[fx.Node]:
-        """The node and its unplaced ancestors, in order."""
-        found = {node} if node in self.unplaced else set()
+    def needs(self, *nodes: fx.Node) -> list[fx.Node]:
+        """Those of the nodes and their ancestors that are unplaced, in order."""
+        found = {node for node in nodes if node in self.unplaced}
         unvisited = list(found)
         while unvisited:
             new = [n for n in unvisited.pop().all_input_nodes if n in self.unplaced and n not in found]

@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from typing import Any
 
 from torch import fx
 
@@ -26,7 +27,7 @@ class Snapshot:
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
-        self._nodes = [(n, n.name, n.op, n.target, n.args, n.kwargs, dict(n.meta)) for n in graph.nodes]
+        self._nodes = [(n, n.name, n.op, n.target, n.args, n.kwargs, _copy_of_meta(n)) for n in graph.nodes]
 
     def restore(self) -> None:
         """An added guard stays: later answers may rest on it, and it costs a recompile at worst."""
@@ -36,38 +37,60 @@ class Snapshot:
         for node in list(graph.nodes):
             node.users.clear()
             graph.erase_node(node)
+        self._rebuilt_in(graph)
+
+    def _rebuilt_in(self, graph: fx.Graph) -> fx.Graph:
         copies: dict[fx.Node, fx.Node] = {}
         for old, name, op, target, args, kwargs, meta in self._nodes:
             args, kwargs = fx.node.map_arg((args, kwargs), copies.__getitem__)
             with graph.inserting_before(graph._root):
                 node = copies[old] = graph.create_node(op, target, args, kwargs, type_expr=old.type)
             node.name, node.meta = name, meta
+        return graph
 
 
 class Checkpoint(Snapshot):
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__(graph)
-        self._hazards = _counted(_hazards(graph))
+        self._calls = _calls_in(graph)
         self._inputs = _input_names(graph)
         self._shape_env = next(filter(None, (shape_env_of(value_of(node)) for node in graph.nodes)), None)
         self._guard_count = len(self._shape_env.guards) if self._shape_env else 0
 
     def verify(self) -> None:
+        if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
+            raise VerificationError(f"the pass added the guard {added[0].expr}", "guards")
+        calls = _calls_in(self._graph)
+        if len(calls) == len(self._calls) and all(map(operator.is_, calls, self._calls)):
+            return
         self._graph.lint()
         if sorted(inputs := _input_names(self._graph)) == sorted(self._inputs) and inputs != self._inputs:
             raise VerificationError("the pass changed the order of the graph's inputs")
-        if self._shape_env and (added := self._shape_env.guards[self._guard_count :]):
-            raise VerificationError(f"the pass added the guard {added[0].expr}", "guards")
-        hazards = _hazards(self._graph)
-        if new := _counted(hazards) - self._hazards:
-            raise VerificationError(
-                f"the pass added a {next(h for h in hazards if h.kind in new)}", "hazards"
-            )
+        # Most graphs have none, and then the old graph needs no analysis.
+        if hazards := _hazards(self._graph):
+            before = self._rebuilt_in(fx.Graph(self._graph.owning_module))
+            if new := _counted(hazards) - _counted(_hazards(before)):
+                added_hazard = next(hazard for hazard in hazards if hazard.kind in new)
+                raise VerificationError(f"the pass added a {added_hazard}", "hazards")
         for view in filter(None, map(view_of, self._graph.nodes)):
             if fault := next(view.faults(), None):
                 raise VerificationError(
                     f"the pass left a bad fxpasses::{view.name}, {view.node.name}: {fault}"
                 )
+
+
+def _copy_of_meta(node: fx.Node) -> dict[str, Any]:
+    """A node's stream is among its custom notes, which a pass may change in place."""
+    return node.meta | ({"custom": dict(node.meta["custom"])} if node.meta.get("custom") else {})
+
+
+def _calls_in(graph: fx.Graph) -> list[object]:
+    """The very same objects for as long as no call changes, moves or switches its stream."""
+    return [
+        part
+        for node in graph.nodes
+        for part in (node, node.op, node.target, node.args, node.kwargs, annotated_stream(node))
+    ]
 
 
 def _counted(hazards: list[Hazard]) -> Counter[str]:
@@ -80,18 +103,9 @@ def _input_names(graph: fx.Graph) -> list[str]:
 
 
 def _hazards(graph: fx.Graph) -> list[Hazard]:
-    """Worked out once for each state of the graph, though each pass asks before and after."""
-    state = [(node, node.target, node.args, node.kwargs, annotated_stream(node)) for node in graph.nodes]
-    known = vars(graph).get("_fxpasses_hazards")
-    if not known or len(known[0]) != len(state) or not all(map(_is_same, known[0], state)):
-        devices = {device_of(tensor) for node in graph.nodes for tensor in tensors_of(node)}
-        can_race = len(devices) > 1 or uses_streams(graph)
-        known = vars(graph)["_fxpasses_hazards"] = state, StreamAnalysis(graph).hazards() if can_race else []
+    devices = {device_of(tensor) for node in graph.nodes for tensor in tensors_of(node)}
+    hazards = StreamAnalysis(graph).hazards() if len(devices) > 1 or uses_streams(graph) else []
     if is_stamped_backward(graph):
         # Its streams have no waits yet: RecordStreams adds them, once the other passes are done.
-        return [hazard for hazard in known[1] if hazard.kind == "host-race"]
-    return known[1]
-
-
-def _is_same(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
-    return all(map(operator.is_, a, b))
+        return [hazard for hazard in hazards if hazard.kind == "host-race"]
+    return hazards
