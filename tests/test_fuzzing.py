@@ -21,6 +21,13 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a custom op's write to a reshaped tensor that is held for a side stream": case(
+        ON_THE_SIDE.format("d1.reshape(-1).add_(1)", "pass")
+        + "; t = d0 * d1.sum().remainder(3).cpu(); "
+        + ON_THE_SIDE.format("u = t + 1", "fuzzed.negate_(d1)"),
+        "u",
+        dynamic=True,
+    ),
     "a blocking download, overwritten unused": case(
         "t = d1.to('cpu', torch.float16); t.copy_(h1)", "t", always_overlap=False, caller_copies=True
     ),

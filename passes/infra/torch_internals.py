@@ -12,7 +12,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._logging import getArtifactLogger, trace_structured
 from torch.fx.passes import graph_transform_observer
 
-from fxpasses.analysis.graph.nodes import Stage, is_backward, tensors_of
+from fxpasses.analysis.graph.nodes import Stage, is_backward, op_name, tensors_of, value_of
+from fxpasses.analysis.shapes.overlap import view_key
 from fxpasses.analysis.torch_internals import FakeTensor, tree_leaves, without_guards
 
 __all__ = ["CustomGraphPass", "inductor_config"]
@@ -70,6 +71,23 @@ def fake_result(target: Callable[..., Any], args: Any, kwargs: Any, graph: fx.Gr
         )
     with mode, without_guards(values), enable_python_dispatcher():
         return target(*args, **kwargs)
+
+
+def let_inductor_clone_operands(graph: fx.Graph) -> None:
+    """Inductor clones what a custom op writes to if the old value is used later, as by one of our holds.
+
+    It traces that clone with eager's fake operands and with its own, and fails unless both spell their
+    symbolic sizes alike. Where the layouts are the same, eager's add nothing.
+    """
+
+    def layouts(arguments: Any) -> list[Any]:
+        return [view_key(leaf) for leaf in tree_leaves(arguments) if isinstance(leaf, FakeTensor)]
+
+    for node in graph.nodes:
+        if op_name(node).startswith("auto_functionalized") and (eagers := node.meta.get("eager_input_vals")):
+            own = fx.node.map_arg((node.args, node.kwargs), value_of)
+            if layouts(eagers) == layouts(own):
+                del node.meta["eager_input_vals"]
 
 
 def is_backend_compiling() -> bool:

@@ -10,6 +10,7 @@ from fxpasses.analysis.graph.transfers import transfer_at
 from fxpasses.passes import host_sync
 from fxpasses.passes.infra.builders import insert, reorder, replace, replacing_many
 from fxpasses.passes.infra.ordering import with_overwrites_after_reads
+from fxpasses.passes.infra.torch_internals import let_inductor_clone_operands
 
 from .input_snapshots import keep_results_pageable, restore_snapshots
 
@@ -38,3 +39,4 @@ def undo_harm_of_dropped_copies(graph: fx.Graph) -> None:
     host_sync.settle_guarantees(graph)
     restore_snapshots(graph)
     keep_results_pageable(graph)
+    let_inductor_clone_operands(graph)

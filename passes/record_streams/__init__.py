@@ -22,8 +22,10 @@ from fxpasses.passes.infra.base import Pass
 from fxpasses.passes.infra.builders import insert, replace
 from fxpasses.passes.infra.options import check_flag
 from fxpasses.passes.infra.remarks import Remark
+from fxpasses.passes.infra.torch_internals import let_inductor_clone_operands
 
 from . import program_order
+from .switching import switch_streams
 
 
 class StreamRaceWarning(RuntimeWarning):
@@ -60,6 +62,7 @@ class RecordStreams(Pass):
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         if not uses_streams(graph):
             return
+        let_inductor_clone_operands(graph)
         plan = program_order.plan_of(graph)
         if stage == "post_grad" and is_stamped_backward(graph):
             yield from self._enforce(graph, repair=True)
@@ -116,7 +119,7 @@ class RecordStreams(Pass):
             uses = [each._replace(join=None) for each in uses]
         yield from self._secure(uses)
         program_order.hand_results_to_the_caller(graph, analysis)
-        if first := program_order.switch_streams(graph):
+        if first := switch_streams(graph):
             stock = (
                 "ignores `with stream:`" if current_stream_index() is None else "may reorder work on streams"
             )

@@ -13,14 +13,11 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.dialect import (
-    EnterStream,
     KeepAlive,
-    LeaveStream,
     RecordStream,
     StreamBoundary,
     StreamPlan,
     Sync,
-    WaitOnHost,
     handles,
 )
 from fxpasses.analysis.dialect.handles import current
@@ -46,7 +43,7 @@ from fxpasses.analysis.graph.user_streams import (
 from fxpasses.analysis.hazards.accesses import accesses_of, only_allocates
 from fxpasses.analysis.hazards.races import StreamAnalysis
 from fxpasses.passes import host_sync
-from fxpasses.passes.infra.builders import insert, insert_call, reorder
+from fxpasses.passes.infra.builders import insert, reorder
 from fxpasses.passes.infra.torch_internals import (
     inductor_config,
     is_in_a_hook,
@@ -79,7 +76,7 @@ def note_program_order(graph: fx.Graph, repair: bool) -> None:
         if sync:
             position += 1
         _annotate(node, {POSITION_NOTE: position})
-        _move_to(node, stream)
+        move_to(node, stream)
         layout.append(stream)
         if sync:
             position += 1
@@ -139,7 +136,7 @@ def restore_program_order(graph: fx.Graph) -> bool:
         return False
     positions, late = _positions(graph)
     for write_back in late:
-        _move_to(write_back, None)
+        move_to(write_back, None)
     reorder(graph, sorted(graph.nodes, key=positions.__getitem__))
     _shield_mutated_inputs(graph)
     return bool(late) or writes_inputs_after_it_returns(graph)
@@ -177,7 +174,7 @@ def _positions(graph: fx.Graph) -> tuple[dict[fx.Node, int], list[fx.Node]]:
             positions[node] = end
             late.append(node)
         elif is_write_back:
-            _move_to(node, annotated_stream(node.all_input_nodes[-1]))
+            move_to(node, annotated_stream(node.all_input_nodes[-1]))
         for operand in node.all_input_nodes if node.target is not RecordStream.op else ():
             last_use[owners[operand]] = max(last_use[owners[operand]], positions[node])
     positions[graph.output_node()] = end
@@ -192,12 +189,12 @@ def _use_own_streams(graph: fx.Graph) -> None:
     streams, used = Streams(graph), {}
     for node in graph.nodes:
         index = annotated_stream(node)
-        tensor = next(filter(has_streams, _touched(node)), None)
+        tensor = next(filter(has_streams, touched(node)), None)
         if index is not None and tensor is not None and streams.is_side_stream(index):
             used[handle := handles.own(tensor.device, f"backward{index}")] = tensor.device
-            _move_to(node, handle)
+            move_to(node, handle)
         elif index is not None:
-            _move_to(node, None)
+            move_to(node, None)
     for handle, device in used.items():
         insert(Sync("wait_stream", handle, current(device)), before=first_call(graph))
 
@@ -208,7 +205,7 @@ def join_all(graph: fx.Graph) -> None:
     sides = {
         handle: current(tensor.device)
         for node in graph.nodes
-        for tensor in filter(has_streams, _touched(node))
+        for tensor in filter(has_streams, touched(node))
         if (handle := streams.handle_at(node, tensor.device)) != current(tensor.device)
     }
     pairs = [(callers, side) for side, callers in sides.items()]
@@ -226,52 +223,14 @@ def hand_results_to_the_caller(graph: fx.Graph, analysis: StreamAnalysis) -> Non
                 insert(RecordStream(result, current(tensor.device)), before=output)
 
 
-def switch_streams(graph: fx.Graph) -> fx.Node | None:
-    """Replaces the annotations by ops, and gives the first node on a side stream."""
-    _keep_casts_apart(graph)
-    streams, entered, first = Streams(graph), None, None
-    for node in list(graph.nodes):
-        device = _device_of_its_stream(node)
-        handle = streams.handle_at(node, device) if device else None
-        handle = None if device and handle == current(device) else handle
-        needs_the_callers = node.op == "output" or node.target in (Sync.op, RecordStream.op)
-        if (device or needs_the_callers) and handle != entered:
-            if entered:
-                insert(LeaveStream(), before=node)
-            if entered := handle:
-                insert(EnterStream(handle), before=node)
-                first = first or node
-    for node in graph.nodes:
-        _move_to(node, None)
-        node.meta["custom"].pop(POSITION_NOTE, None)
-    return first
-
-
-def _device_of_its_stream(node: fx.Node) -> torch.device | None:
-    if wait := WaitOnHost.match(node):
-        # Its tensor is on the host, yet it waits for the stream that is current.
-        return wait.device
-    return next((tensor.device for tensor in _touched(node) if has_streams(tensor)), None)
-
-
-def _keep_casts_apart(graph: fx.Graph) -> None:
-    """After our last hook, torch 2.16 merges equal casts of one tensor, whatever their streams."""
-    owners, by_source = storage_owners(graph), defaultdict(list)
-    for cast in graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
-        by_source[owners[argument(cast, 0, "a")]].append(cast)
-    for cast in (cast for casts in by_source.values() if len(casts) > 1 for cast in casts):
-        if op_name(cast.all_input_nodes[0]) != "aten::alias":
-            cast.update_arg(0, insert_call(torch.ops.aten.alias.default, argument(cast, 0, "a"), before=cast))
-
-
-def _touched(node: fx.Node) -> list[torch.Tensor]:
+def touched(node: fx.Node) -> list[torch.Tensor]:
     """The tensors for which it matters which stream is current at the node."""
     if only_allocates(node) or is_wait(node):
         return [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
     return [access.view for access in accesses_of(node)]
 
 
-def _move_to(node: fx.Node, stream: int | str | None) -> None:
+def move_to(node: fx.Node, stream: int | str | None) -> None:
     _annotate(node, {STREAM_NOTE: stream})
     node.meta["custom"].pop("stream", None)
 
