@@ -20,6 +20,7 @@ import fxpasses
 from fxpasses.analysis import DeviceProfile
 from fxpasses.pipeline import configured
 from fxpasses.testing.outcomes import first_difference, outcome_of
+from fxpasses.torch_compile import refuses_tensor_subclasses
 from fxpasses.tracing.recording import Recording
 from fxpasses.tracing.torch_target import compiling_for_a_gpu
 from fxpasses.tracing.torch_tracing import OtherInputsError, Traced
@@ -31,8 +32,8 @@ SIZES = (6, 9)
 FAVOURS_PINNED = DeviceProfile(
     link_bytes_per_second=1e5, memory_bytes_per_second=1e6, pageable_bytes_per_second=1e12
 )
-# Whatever the backend. It is among the limits of `offload`.
-REFUSED = "AOTAutograd takes no tensor subclass where trained results alias each other"
+# It is among the limits of `offload`. The backend runs such a function uncompiled, and the tools cannot.
+REFUSED = "AOTAutograd takes no tensor subclass beside some aliases"
 ACCEPTED = ("matches", "invalid", "as stock")
 VIEWS = ["X.t()", "X[1:]", "X[:, ::2]", "X[0]", "X[:2, 1:4]", "X.reshape(-1)", "X.t().contiguous()"]
 VIEWS += ["X[:1].expand(X.shape)", "X.clone()", "X[: len(X) // 2]", "X.contiguous()", "X[:0]", "X.detach()"]
@@ -276,7 +277,7 @@ def emitted(function, args, pipeline, dynamic):
 def _failure(error):
     """Cut short, since the names of nodes come later and differ between backends."""
     text = re.sub(r"backend='\w+'", "the backend", f"{type(error).__name__}: {error}")
-    return REFUSED if "being used with tensor subclass inputs" in text else text[:70]
+    return REFUSED if refuses_tensor_subclasses(error) else text[:70]
 
 
 def _is_torchs_failure(outcome):
@@ -384,8 +385,7 @@ def verdict_on_a_gpu(case):
         needs_a_wait = late_streams.what_needs_a_wait(lambda: case.as_called(case.function()), make_arguments)
         for late in [(), *([stream] for stream in streams)]:
             seed = next(late_streams.seeds)
-            if (actual := seen(ours, late)) == REFUSED:
-                return "invalid", REFUSED
+            actual = seen(ours, late)
             if found := difference(actual, seen(function)):
                 if isinstance(stocks := seen(stock, late), str) and stocks != actual:
                     stocks = seen(stock_without_streams, late)

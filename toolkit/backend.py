@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="fxpasses")`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ from .torch_compile import (
     graph_that_ddp_split,
     guard_on_switches,
     inductor_settings,
+    refuses_tensor_subclasses,
     reset_cuda_graphs,
+    run_frame_uncompiled,
 )
 
 
@@ -45,7 +48,18 @@ def backend(
     settings, whole = settings_for(None, mode, options), graph_that_ddp_split()
     if whole and not config.is_off("propagate-strides") and must_keep_strides(graph.graph, whole):
         settings["keep_output_stride"] = True
-    return compile_with_inductor(graph, example_inputs, settings, name)
+    try:
+        return compile_with_inductor(graph, example_inputs, settings, name)
+    except (AssertionError, RuntimeError) as error:
+        has_offloaded_weights = any(getattr(value, "is_offloaded", False) for value in example_inputs)
+        if not (has_offloaded_weights and refuses_tensor_subclasses(error)):
+            raise
+    reason = (
+        "torch cannot compile a graph that reads an offloaded weight and has aliases among its "
+        "trained results or its written inputs"
+    )
+    warnings.warn(f"{reason}, so this function runs uncompiled. Clone one of them.", stacklevel=1)
+    run_frame_uncompiled(reason)
 
 
 backend.reset = reset_cuda_graphs  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -42,6 +42,17 @@ def compile_as_stock(
     """Through Inductor's documented entry points alone."""
     settings = torch._inductor.list_mode_options(mode) if mode else {}
     return torch._inductor.compile(graph, list(inputs), settings | options)
+
+
+def refuses_tensor_subclasses(error: Exception) -> bool:
+    """AOTAutograd has no error class for the aliases that it takes only among plain tensors."""
+    phrases = ("being used with tensor subclass inputs", "is a tensor subclass. This is not supported")
+    return any(phrase in str(error) for phrase in phrases)
+
+
+def run_frame_uncompiled(reason: str) -> NoReturn:
+    """For a backend to call. Dynamo still compiles the functions that the frame calls."""
+    raise torch._dynamo.exc.SkipFrame(reason)
 
 
 class _NoCode(BaseException):

@@ -263,3 +263,23 @@ def test_a_weights_download_finishes_the_callers_earlier_one():
     earlier = values.to("cpu", non_blocking=True)
     weight.cpu()
     torch.testing.assert_close(earlier.clone(), values.cpu())
+
+
+def test_aliases_that_torch_refuses_beside_an_offloaded_weight_run_uncompiled():
+    resident, model = resident_and_offloaded(layers(), 0.7)
+
+    def doubled_first(net, x, row):
+        x.mul_(2)
+        return net(row)
+
+    def two_views(net, x, row):
+        y = net(x.clone()) * scale
+        return y.t(), y[0]
+
+    scale = torch.ones(1, device="cuda", requires_grad=True)
+    for function in (doubled_first, two_views):
+        ours = batch()
+        theirs = ours.clone()
+        with pytest.warns(UserWarning, match="runs uncompiled"):
+            actual = torch.compile(function, backend="fxpasses")(model, ours, ours[0])
+        torch.testing.assert_close((actual, ours), (function(resident, theirs, theirs[0]), theirs))
