@@ -21,6 +21,10 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a view's download that is waited for behind a side stream": case(
+        "v = d1[1:]; " + ON_THE_SIDE.format("t = v.to('cpu', ASYNC)", "pass") + "; u = d0.cpu(); w = t + 1",
+        "w",
+    ),
     "a custom op's write to a reshaped tensor that is held for a side stream": case(
         ON_THE_SIDE.format("d1.reshape(-1).add_(1)", "pass")
         + "; t = d0 * d1.sum().remainder(3).cpu(); "

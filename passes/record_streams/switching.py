@@ -6,7 +6,16 @@ from collections import defaultdict
 import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import EnterStream, KeepAlive, LeaveStream, RecordStream, Sync, WaitOnHost
+from fxpasses.analysis.dialect import (
+    EnterStream,
+    KeepAlive,
+    LeaveStream,
+    RecordStream,
+    Start,
+    Sync,
+    Wait,
+    WaitOnHost,
+)
 from fxpasses.analysis.dialect.handles import current
 from fxpasses.analysis.graph.aliases import is_view, storage_owners
 from fxpasses.analysis.graph.nodes import argument, op_name, tensor_of
@@ -69,6 +78,9 @@ def _take_views_beside_their_readers(graph: fx.Graph) -> None:
         for reader in sorted(view.users):
             # A result is recorded under its own name, and so is any copy of it.
             if reader.op == "output" or reader.target in (KeepAlive.op, RecordStream.op):
+                continue
+            if wait := Wait.match(reader):
+                wait.update(source=Start.of(wait.target).source)
                 continue
             if (place := calls_before[reader]) not in again:
                 with graph.inserting_before(reader):
