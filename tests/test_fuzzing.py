@@ -21,6 +21,9 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a transposed download, filled again from a sum that Inductor lays out its own way": case(
+        "t = (d1.t() * 1).to('cpu', ASYNC); t.copy_((t.cuda(ASYNC) + d0) % 5, ASYNC)", "t"
+    ),
     "a view's download that is waited for behind a side stream": case(
         "v = d1[1:]; " + ON_THE_SIDE.format("t = v.to('cpu', ASYNC)", "pass") + "; u = d0.cpu(); w = t + 1",
         "w",

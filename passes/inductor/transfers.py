@@ -44,11 +44,15 @@ _returned: WeakKeyDictionary[fx.Graph, set[str]] = WeakKeyDictionary()
 _USERS_KERNEL = "triton_kernel_wrapper_mutation"
 
 
+def _in_the_strides_of(node: fx.Node, tensor: Any) -> Any:
+    """Strides decide whether a copy goes through a temporary, and the passes went by the traced ones."""
+    tensor.realize()  # or each of its other readers would get a copy of its own
+    return ir.ExternKernel.require_exact_strides(tensor, [*map(expression_of, value_of(node).stride())])
+
+
 def _packed(source: Any) -> Any:
     """The source in the result's strides, so that the copy is of one dense range."""
-    strides = value_of(V.graph.current_node).stride()
-    source.realize()  # or each of its other readers would get a copy of its own
-    return ir.ExternKernel.require_exact_strides(source, [*map(expression_of, strides)])
+    return _in_the_strides_of(V.graph.current_node, source)
 
 
 def _keep_from_reuse(source: Any) -> None:
@@ -211,17 +215,28 @@ def _transfer(
 
 
 def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool, **marks: bool) -> None:
-    if target.get_device().type == "cpu" and host_sync.host_touches_target(
-        TransferInto.of(V.graph.current_node)
-    ):
+    copy = TransferInto.of(V.graph.current_node)
+    if target.get_device().type == "cpu" and host_sync.host_touches_target(copy):
         non_blocking = False
+    target.realize()
+    # A target whose strides are chosen already stays as it is, since a copy of it would not be filled.
+    is_flexible = isinstance(target.data, ir.StorageBox) and isinstance(
+        target.get_layout(), ir.FlexibleLayout
+    )
+    if is_flexible and _is_dense(copy.target):
+        _in_the_strides_of(copy.target, target)
+    if _is_dense(copy.source):
+        source = _in_the_strides_of(copy.source, source)
     source = ir.ExternKernel.realize_input(source)
     _keep_from_reuse(source)
     _keep_from_reuse(target)
     # Inductor would compute what still reads the old values only after it has placed the op.
-    target.realize()
     V.graph.mark_buffer_mutated(target.get_name())
     call_in_order(TransferInto.op, target, source, non_blocking, awaited)
+
+
+def _is_dense(node: fx.Node) -> bool:
+    return bool((layout := traced_layout(value_of(node))) and layout.dense)
 
 
 def _pack(op: Any, sources: list[Any], *layout: Any) -> Any:
