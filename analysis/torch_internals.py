@@ -40,6 +40,13 @@ def live_stream_or_event(index: int) -> Any:
     return None
 
 
+def stock_waits_for_each_download() -> bool:
+    """Newer versions of Inductor have the host wait for an async download at once."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    return hasattr(PythonWrapperCodegen, "sync_d2h_copy")
+
+
 def size_hint(size: int | torch.SymInt) -> int:
     """The example size, for estimates only. It adds no guard, and guesses a data-dependent size."""
     if isinstance(size, int):

@@ -9,11 +9,17 @@ from . import distilgpt2, everyday, feature_ingest, offloaded_adam, round_trip, 
 from .harness import Example, seconds
 from .printing import print_result
 
-EXAMPLES: dict[str, Callable[[], Example]] = {
+_SECONDS_EACH = 0.5
+EXAMPLES: dict[str, Callable[[], Example | None]] = {
     "streamed-weights": streamed_weights.example,
     "round-trip": round_trip.example,
     "offloaded-adam": lambda: offloaded_adam.example(count=8),
-    "pageable-weights": lambda: Example(everyday.blocks, everyday.input_and_weights(1, "pageable")),
+    "pageable-weights": lambda: everyday.pageable_weights().example,
+    "small-pinned-inputs": lambda: everyday.small_pinned_inputs().example,
+    "small-pageable-inputs": lambda: everyday.small_pageable_inputs().example,
+    "one-pinned-input": lambda: everyday.one_pinned_input().example,
+    "scalar-metrics": lambda: everyday.scalar_metrics().example,
+    "scalar-metrics-async": lambda: everyday.scalar_metrics(non_blocking=True).example,
     "feature-ingest-64": lambda: feature_ingest.example(64),
     "distilgpt2": lambda: distilgpt2.made_of(distilgpt2.load()),
 }
@@ -23,10 +29,13 @@ def compare() -> dict[str, object]:
     figures = {}
     for name, make in EXAMPLES.items():
         example = make()
+        assert example is not None
         steps = example.variants()
         for variant, modelled in example.modelled_seconds(DEFAULT_CARD).items():
             steps[variant]()
-            taken = statistics.median(seconds(steps[variant]) for _ in range(15))
+            # Short calls need more rounds, to outlast a slow spell of the host.
+            rounds = max(15, int(_SECONDS_EACH / modelled))
+            taken = statistics.median(seconds(steps[variant]) for _ in range(rounds))
             figures[f"{name}, {variant}"] = {
                 "ms": taken * 1e3,
                 "modelled_ms": modelled * 1e3,

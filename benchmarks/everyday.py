@@ -10,6 +10,10 @@ from .harness import Example, Step, Workload, bf16_matrix
 CALLS = 4
 
 
+def _workload(description: str, example: Example, inputs: list[Tensor]) -> Workload:
+    return Workload(description, example.variants(), inputs, calls_per_sample=CALLS, example=example)
+
+
 def kept_results(shrink: int = 1) -> Workload:
     width = 4096 // shrink
     weight, x, kept = bf16_matrix(width, width, "cuda"), bf16_matrix(width // 2, width, "cuda"), []
@@ -41,7 +45,7 @@ def small_pinned_inputs(shrink: int = 1) -> Workload:
         return features @ ((x @ weight) @ weight)
 
     description = "32 small pinned tensors, into a step that keeps the GPU busy"
-    return Workload(description, Example(step, (batch,)).variants(), batch, calls_per_sample=CALLS)
+    return _workload(description, Example(step, (batch,)), batch)
 
 
 def small_pageable_inputs(shrink: int = 1) -> Workload:
@@ -55,14 +59,14 @@ def small_pageable_inputs(shrink: int = 1) -> Workload:
         return torch.cat([tensor.to("cuda", non_blocking=True) for tensor in batch], 1) @ weight
 
     description = "16 small pageable tensors, into one matmul"
-    return Workload(description, Example(step, (batch,)).variants(), batch, calls_per_sample=CALLS)
+    return _workload(description, Example(step, (batch,)), batch)
 
 
 def one_pinned_input(shrink: int = 1) -> Workload:
     width = 1024 // shrink
     weight, x = bf16_matrix(width, width, "cuda"), bf16_matrix(width // 2, width, "pinned")
-    variants = Example(lambda x: x.to("cuda", non_blocking=True) @ weight, (x,)).variants()
-    return Workload("one pinned tensor, into one matmul", variants, [x], calls_per_sample=CALLS)
+    example = Example(lambda x: x.to("cuda", non_blocking=True) @ weight, (x,))
+    return _workload("one pinned tensor, into one matmul", example, [x])
 
 
 def scalar_metrics(shrink: int = 1, non_blocking: bool = False) -> Workload:
@@ -76,7 +80,7 @@ def scalar_metrics(shrink: int = 1, non_blocking: bool = False) -> Workload:
         ]
 
     description = f"20 scalar metrics, each downloaded {'async' if non_blocking else 'with a wait'}"
-    return Workload(description, Example(step, (x,)).variants(), [x], calls_per_sample=CALLS)
+    return _workload(description, Example(step, (x,)), [x])
 
 
 def _block(x: Tensor, weight: Tensor) -> Tensor:
@@ -96,8 +100,7 @@ def input_and_weights(shrink: int, place: str) -> tuple[Tensor, list[Tensor]]:
 
 def pageable_weights(shrink: int = 1) -> Workload:
     x, weights = input_and_weights(shrink, "pageable")
-    variants = Example(blocks, (x, weights)).variants()
-    return Workload("8 layers whose weights are pageable", variants, weights, calls_per_sample=CALLS)
+    return _workload("8 layers whose weights are pageable", Example(blocks, (x, weights)), weights)
 
 
 def graph_break_after_each_block(shrink: int = 1) -> Workload:

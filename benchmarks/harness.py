@@ -58,6 +58,8 @@ class Workload:
     # The variants against which results are checked, and times are given.
     reference: str = "eager"
     baseline: str = "stock"
+    # Where the workload is one compiled call, whose time the cost model can predict.
+    example: Example | None = None
 
 
 def check_results(workload: Workload) -> None:

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import fxpasses
-from fxpasses.passes.runtime import copies
+from fxpasses.passes.runtime import staging
 
 from .offload import GPU, llama
 
@@ -23,7 +23,7 @@ def record() -> dict[str, Any]:
     model = llama().model
     total = sum(weight.nbytes for weight in model.parameters())
     fxpasses.offload(model, total // 4)
-    ids, copy = torch.zeros(16, 1024, dtype=torch.long, device=GPU), copies._copy
+    ids, copy = torch.zeros(16, 1024, dtype=torch.long, device=GPU), staging.copy
     marks: dict[str, list[torch.cuda.Event]] = {"compute": [], "upload": []}
     memory: list[tuple[torch.cuda.Event, int]] = []
 
@@ -40,7 +40,7 @@ def record() -> dict[str, Any]:
     for module in model.modules():
         module.register_forward_hook(lambda *_: memory.append((_now(), torch.cuda.memory_allocated())))
     start = _now()
-    with mock.patch.object(copies, "_copy", timed_copy):
+    with mock.patch.object(staging, "copy", timed_copy):
         model(ids, use_cache=False)
     torch.cuda.synchronize()
     return {

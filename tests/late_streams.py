@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fxpasses
-from fxpasses.passes.runtime import copies
+from fxpasses.passes.runtime import in_flight
 from fxpasses.passes.runtime.streams import copy_stream
 from fxpasses.testing.outcomes import outcome_of
 
@@ -35,9 +35,9 @@ def copy_streams():
 @contextlib.contextmanager
 def leaving_no_copy_in_flight():
     """An earlier test's offloaded model may still be alive, with its next weights under way."""
-    earlier = list(copies._in_flight.values())
+    earlier = list(in_flight.by_target.values())
     yield
-    assert [copy for copy in copies._in_flight.values() if copy not in earlier] == []
+    assert [copy for copy in in_flight.by_target.values() if copy not in earlier] == []
 
 
 def what_needs_a_wait(make_function, make_arguments):

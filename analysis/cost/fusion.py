@@ -10,11 +10,13 @@ from fxpasses.analysis.graph.aliases import is_view
 from fxpasses.analysis.graph.effects import is_custom_op, is_functional_wrapper
 from fxpasses.analysis.graph.nodes import is_on_gpu, op_name, tensors_of
 from fxpasses.analysis.graph.transfers import hinted_bytes, writes_back_a_transfer
-from fxpasses.analysis.torch_internals import OpOverload
+from fxpasses.analysis.torch_internals import OpOverload, size_hint
 
 # Inductor's defaults: a value with several readers is stored if it reads more buffers than this, and a
 # `cat` of more inputs than this has a kernel for each.
 _MOST_READS_TO_REPEAT, _MOST_INPUTS_TO_FUSE = 4, 8
+# A reduction has a second kernel if it has fewer results than this, each from more elements than this.
+_MOST_RESULTS_TO_SPLIT, _LEAST_ELEMENTS_TO_SPLIT = 256, 8192
 _GATHERS = ("aten::embedding", "aten::index", "aten::gather", "aten::index_select")
 
 
@@ -68,14 +70,24 @@ def fused_kernels(graph: fx.Graph) -> dict[fx.Node, Kernel]:
         reads[node] = read
         is_write_back = node.target is torch.ops.aten.copy_.default
         is_costly = len(read) > (_MOST_READS_TO_REPEAT if len(node.users) > 1 else 2 * _MOST_INPUTS_TO_FUSE)
-        if node in fusible and (node in stored or is_write_back or is_costly or launches_of(node) > 1):
+        is_split = node in fusible and _is_a_split_reduction(node)
+        must_be_stored = node in stored or is_write_back or is_costly or is_split or launches_of(node) > 1
+        if node in fusible and must_be_stored:
             joins = launches_of(node) == 1 and not last_reads.keys().isdisjoint(read)
             new = sum(nbytes for buffer, nbytes in read.items() if not (joins and buffer in last_reads))
-            kernels[node] = Kernel(0 if joins else launches_of(node), new + own)
+            launches = 0 if joins else launches_of(node)
+            kernels[node] = Kernel(launches + 1 if is_split else launches, new + own)
             last_reads = last_reads if joins else {}
             last_reads |= read | {node: own}
             reads[node] = {node: own}
     return kernels
+
+
+def _is_a_split_reduction(node: fx.Node) -> bool:
+    if torch.Tag.reduction not in getattr(node.target, "tags", ()) or not is_on_gpu(node):
+        return False
+    elements, results = (size_hint(tensors_of(each)[0].numel()) for each in (node.all_input_nodes[0], node))
+    return results < _MOST_RESULTS_TO_SPLIT and elements > results * _LEAST_ELEMENTS_TO_SPLIT
 
 
 def can_fuse(node: fx.Node) -> bool:

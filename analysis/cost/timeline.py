@@ -26,6 +26,7 @@ from fxpasses.analysis.graph.transfers import (
 from fxpasses.analysis.graph.user_streams import Streams
 from fxpasses.analysis.hazards.blocking import blocks_the_host
 from fxpasses.analysis.hazards.races import describe
+from fxpasses.analysis.torch_internals import stock_waits_for_each_download
 
 from .fusion import is_opaque_call
 from .op_costs import Costs
@@ -88,7 +89,9 @@ Step = tuple[Any, ...]
 
 def steps_of(nodes: Iterable[fx.Node], costs: Costs, streams: Streams | None = None) -> list[Step]:
     """Reading the graph takes far longer than playing it, so it is read once for all conditions."""
-    steps: list[Step] = [(Timeline._spend, costs.profile.entry_time)]
+    nodes, profile = list(nodes), costs.profile
+    inputs = sum(node.op == "placeholder" for node in nodes)
+    steps: list[Step] = [(Timeline._spend, profile.entry_time + inputs * profile.input_time)]
     for node in nodes:
         own = _lane(streams, streams.handle_at(node, streams.device)) if streams else COMPUTE
         steps += _steps_at(node, own, costs, streams)
@@ -144,13 +147,14 @@ def _copy_of(transfer: Transfer, own: str) -> _Copy:
         is_pageable = False
     elif not is_upload and not (start and start.into):
         is_pageable = not transfer.non_blocking or bool(start and start.pageable)
+    is_stocks_download = not is_upload and op_name(transfer.node) == "prims::device_put"
     return _Copy(
         transfer.node,
         transfer.direction,
         transfer.nbytes,
         own,
         transfer.on_copy_stream,
-        not transfer.non_blocking,
+        not transfer.non_blocking or (is_stocks_download and stock_waits_for_each_download()),
         is_pageable,
         start.run_ahead if start else "",
         is_put_off=transfer.on_copy_stream and not (start and start.into),

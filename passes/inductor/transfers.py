@@ -27,7 +27,7 @@ from fxpasses.analysis.dialect import (
 from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.effects import written_by
 from fxpasses.analysis.graph.nodes import op_name, value_of
-from fxpasses.analysis.graph.transfers import is_host_wait, is_packed
+from fxpasses.analysis.graph.transfers import is_host_wait
 from fxpasses.analysis.shapes.layout import traced_layout
 from fxpasses.analysis.torch_internals import expression_of
 from fxpasses.passes import host_sync
@@ -85,7 +85,7 @@ def _plain_copy(source: Any, device: torch.device, non_blocking: bool) -> Any:
 
 def _needs_an_event(start: Start) -> bool:
     """A copy on the caller's stream does not, unless the host is to wait for it and for nothing later."""
-    if start.copy_stream or start.into or is_packed(start.source):
+    if start.copy_stream or start.into:
         return True
     is_awaited = any(map(is_host_wait, start.node.users))
     return is_awaited and not _is_inductors_own(start.device, start.non_blocking, start.pin)

@@ -37,12 +37,12 @@ def _sections(sizes: tuple[int, ...], counts: tuple[int, ...], itemsizes: tuple[
     return sections
 
 
-def _fillers(dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-    longest = torch.empty(ALIGNMENT // dtype.itemsize, dtype=dtype, device=device)
-    return [longest[:length] for length in range(len(longest))]
+def _filler(length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(length, dtype=dtype, device=device)
 
 
-_host_fillers = functools.cache(_fillers)
+# One on a GPU belongs to a stream, and perhaps to a CUDA graph, so it is not kept.
+_host_filler = functools.cache(_filler)
 
 
 def _in_a_common_dtype(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -116,7 +116,8 @@ def pack(
 def _with_fillers(parts: list[torch.Tensor], gaps: list[int]) -> list[torch.Tensor]:
     if not any(gaps):
         return parts
-    fillers = (_host_fillers if parts[0].is_cpu else _fillers)(parts[0].dtype, parts[0].device)
+    make = _host_filler if parts[0].is_cpu else _filler
+    fillers = {gap: make(gap, parts[0].dtype, parts[0].device) for gap in set(gaps)}
     return list(itertools.chain.from_iterable(zip(parts, map(fillers.__getitem__, gaps), strict=True)))
 
 

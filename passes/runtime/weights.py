@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from . import streams
-from .copies import overlap
+from .in_flight import overlap
 from .weight_queue import Weight, WeightQueue
 
 # The host gathers rows about this many times slower than the link carries a whole table.

@@ -8,7 +8,7 @@ from transfer_programs import PROGRAMS, arguments, assert_matches_eager
 
 import fxpasses
 from fxpasses.card.environment import current_mode
-from fxpasses.passes.runtime import copies
+from fxpasses.passes.runtime import in_flight
 
 pytestmark = pytest.mark.gpu
 OVERLAPPED = {"fxpasses.always_overlap": True}
@@ -37,7 +37,7 @@ def test_the_delays_expose_a_missing_wait(monkeypatch):
     function = PROGRAMS["streamed_layers"]
     compiled = torch.compile(function, backend="fxpasses", options=OVERLAPPED)
     assert_right(compiled, function)
-    monkeypatch.setattr(copies._CopyInFlight, "land", lambda *args: None)
+    monkeypatch.setattr(in_flight.CopyInFlight, "land", lambda *args: None)
     with pytest.raises(AssertionError, match="not close"):
         assert_right(compiled, function, [copy_streams()], calls=3)
     torch.cuda.synchronize()

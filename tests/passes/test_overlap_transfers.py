@@ -12,7 +12,7 @@ from benchmarks import round_trip
 from fxpasses.analysis import DeviceProfile, find_hazards
 from fxpasses.analysis.cost.memory import peak_bytes
 from fxpasses.passes import LowerTransfers, OverlapTransfers
-from fxpasses.passes.runtime import copies
+from fxpasses.passes.runtime import copies, in_flight
 from fxpasses.testing import capture, op_names
 
 pytestmark = pytest.mark.inductor
@@ -252,7 +252,7 @@ def test_an_exception_between_a_start_and_its_wait_leaks_nothing(gpu):
     source = torch.ones(4).pin_memory()
     with pytest.raises(ZeroDivisionError):
         _ = copies.start_transfer(source, torch.device("cuda", 0), True, False, True, 2**20), 1 / 0
-    assert not copies._in_flight and not copies._thread.ahead.uploaded_bytes
+    assert not in_flight.by_target and not in_flight.thread.ahead.uploaded_bytes
     assert gpu.hazards == []
 
 

@@ -11,8 +11,9 @@ import torch
 
 from fxpasses.analysis.cost.cards import CARD_NAMES
 from fxpasses.analysis.cost.profile import DeviceProfile
-from fxpasses.passes.runtime.copies import start_transfer, upload_in_chunks, wait_transfer
+from fxpasses.passes.runtime.copies import start_transfer, wait_transfer
 from fxpasses.passes.runtime.packing import pack, unpack
+from fxpasses.passes.runtime.staging import upload_in_chunks
 
 from .errors import CommandError
 

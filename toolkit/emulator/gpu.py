@@ -10,7 +10,7 @@ from fxpasses.analysis.graph.source_lines import SourceLine
 from fxpasses.analysis.hazards.hazard import Hazard
 from fxpasses.card.environment import MAX_DEVICES
 from fxpasses.card.patching import Patches
-from fxpasses.passes.runtime import copies, streams
+from fxpasses.passes.runtime import in_flight, streams
 
 from . import torch_hooks
 from .call_watcher import CallWatcher
@@ -112,7 +112,7 @@ def opened(devices: int = 1) -> Iterator[VirtualGpu]:
             "_own_streams": {},
             "_new_stream": lambda device: generic(VirtualStream.of(gpu._machine.new_lane(device))),
         },
-        copies: {"_thread": copies.ThreadState()},
+        in_flight: {"thread": in_flight.ThreadState()},
     }
     try:
         with (

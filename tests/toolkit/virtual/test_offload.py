@@ -5,7 +5,7 @@ import torch
 from offloaded_models import inputs_for, layers, resident_and_offloaded, transformer
 
 import fxpasses
-from fxpasses.passes.runtime import copies
+from fxpasses.passes.runtime import in_flight
 
 
 def test_generating_has_no_hazard(gpu):
@@ -29,7 +29,7 @@ def test_a_compiled_model_has_no_hazard_and_neither_has_a_checkpoint_loaded_betw
 
 def test_the_checker_would_see_a_missing_wait(gpu, monkeypatch):
     _, model = resident_and_offloaded(layers())
-    monkeypatch.setattr(copies._CopyInFlight, "land", lambda copy: None)
+    monkeypatch.setattr(in_flight.CopyInFlight, "land", lambda copy: None)
     model(torch.randn(2, 64).cuda())
     assert "race" in {hazard.kind for hazard in gpu.hazards}
 
