@@ -221,6 +221,9 @@ def random_case(seed):
         target, source = scopes[0][x], scopes[0][y]
         if "negate_" in text and (target.requires_grad or not target.is_contiguous()):
             return "pass"
+        # Stock then writes all of the input back, which is among the limits.
+        if "negate_" in text and not target.numel():
+            return "pass"
         may_overlap = not target.is_contiguous() and target.untyped_storage() is source.untyped_storage()
         return "pass" if may_overlap and re.search(rf"[(=] ?{y}\b", text) else text
 

@@ -21,6 +21,14 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a stack of a pinned tensor's rows": case(
+        "p = torch.empty(p0.shape, pin_memory=True).copy_(p0 + 1); u = h0.cuda(); "
+        "t = torch.stack([p[i] for i in range(3)])",
+        "t u",
+    ),
+    "a copy of a pinned download that is then overwritten": case(
+        "a = d1.to('cpu', ASYNC); u = h0.cuda(); t = torch.empty_like(h1).copy_(a); a.copy_(h1 + 1)", "a t u"
+    ),
     "a transposed download, filled again from a sum that Inductor lays out its own way": case(
         "t = (d1.t() * 1).to('cpu', ASYNC); t.copy_((t.cuda(ASYNC) + d0) % 5, ASYNC)", "t"
     ),

@@ -13,6 +13,7 @@ from fxpasses.analysis.graph.effects import written_by
 from fxpasses.analysis.graph.nodes import Stage, op_name, value_of
 from fxpasses.analysis.graph.spellings import Spelling
 from fxpasses.analysis.graph.transfers import Transfer, transfer_at
+from fxpasses.analysis.hazards.accesses import accesses_of
 from fxpasses.analysis.hazards.blocking import BlockingOps
 from fxpasses.analysis.shapes.strides import compiled_layout
 
@@ -91,10 +92,23 @@ def _note_private_pinned_results(graph: fx.Graph, lowered: list[fx.Node]) -> Non
     if pinned or factories:
         owners = storage_owners(graph)
         returned = {owners[result] for result in graph.output_node().all_input_nodes}
+        returned -= _copied_and_then_written(graph, owners)
         for copy in pinned:
             copy.update(is_private=copy.node not in returned)
         for factory in set(factories) - returned:
             factory.meta["custom"] = factory.meta.get("custom", {}) | {_PRIVATE_NOTE: True}
+
+
+def _copied_and_then_written(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:
+    """Inductor may drop the host's copy of such a tensor, and return the tensor's old memory in its place."""
+    read: set[fx.Node] = set()
+    found: set[fx.Node] = set()
+    for accesses in map(accesses_of, graph.nodes):
+        written = {owners[access.node] for access in accesses if access.is_write}
+        found |= written & read
+        if all(access.view.is_cpu for access in accesses):
+            read |= {owners[access.node] for access in accesses} - written
+    return found
 
 
 def is_private_and_pinned(node: fx.Node) -> bool:

@@ -93,7 +93,7 @@ def _needs_an_event(start: Start) -> bool:
 
 def _start(source: Any, *plan: Any) -> Any:
     start = Start.of(V.graph.current_node)
-    patches.wrap_method(V.graph, "finalize", _keep_pinned_buffers_from_reuse)
+    patches.wrap_method(V.graph, "finalize", _keep_results_pageable)
     if start.copy_stream:
         # They would copy each upload again, into an input buffer of their own.
         V.graph.disable_cudagraphs_reason = "fxpasses overlaps the graph's copies"
@@ -102,10 +102,13 @@ def _start(source: Any, *plan: Any) -> Any:
     return _call_copy(Start.op, source, *plan)
 
 
-def _keep_pinned_buffers_from_reuse(graph: Any, finalize: Any) -> None:
-    """Inductor would compute a pageable result in the place of one, and the caller would get it pinned."""
+def _keep_results_pageable(graph: Any, finalize: Any) -> None:
+    """Inductor would compute one in the place of a pinned buffer, and pins a `cat` of pinned tensors."""
+    results = set(graph.get_output_names())
     for buffer in graph.buffers:
-        if getattr(buffer.get_output_spec(), "is_pinned", False):
+        if isinstance(buffer, ir.ConcatKernel) and buffer.get_name() in results:
+            buffer.get_layout().is_pinned = False
+        elif getattr(buffer.get_output_spec(), "is_pinned", False):
             graph.never_reuse_buffers.add(buffer.get_name())
     finalize()
 
@@ -205,7 +208,7 @@ def _transfer(
     source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool
 ) -> Any:
     """For a graph that no post-grad pass has split."""
-    patches.wrap_method(V.graph, "finalize", _keep_pinned_buffers_from_reuse)
+    patches.wrap_method(V.graph, "finalize", _keep_results_pageable)
     if source.get_device().type == device.type:
         return call_in_order(UnsplitTransfer.op, _packed(source), device, non_blocking, pin, awaited)
     target = _on_the_callers_stream(source, device, non_blocking, pin)
