@@ -21,6 +21,10 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "an empty copy of a download that is filled again": case(
+        "a = d0.to('cpu', ASYNC); v = a[:0]; u = p0.cuda(); a.add_(1); t = v.clone(); a.copy_(d1, ASYNC)",
+        "a t",
+    ),
     "a stack of a pinned tensor's rows": case(
         "p = torch.empty(p0.shape, pin_memory=True).copy_(p0 + 1); u = h0.cuda(); "
         "t = torch.stack([p[i] for i in range(3)])",

@@ -48,8 +48,8 @@ def outcome_of(compiled: Callable[..., Any], values: Sequence[Any], names: Seque
             outcome.strides[label] = [
                 s if n > 1 else None for n, s in zip(tensor.shape, tensor.stride(), strict=True)
             ]
-            key = storage_key(tensor)
-            outcome.aliasing[label] = [n for n, t in tensors.items() if n != label and key == storage_key(t)]
+            others = (name for name, other in tensors.items() if name != label and other.numel())
+            outcome.aliasing[label] = [n for n in others if storage_key(tensors[n]) == storage_key(tensor)]
     with _noting_hazards(outcome, "backward"):
         outcome.gradients = _gradients([tensors[label] for label in outputs if label in tensors], inputs)
     _synchronize()
