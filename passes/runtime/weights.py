@@ -35,6 +35,11 @@ def dismiss(queue: WeightQueue) -> None:
         del _owners[address]
 
 
+def drop_queued_uploads() -> None:
+    for owner in list(_owners.values()):
+        owner.queue.clear()
+
+
 def span_of(view: torch.Tensor) -> torch.Tensor:
     """All the memory from its first element to its last."""
     length = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))

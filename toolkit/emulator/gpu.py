@@ -10,7 +10,7 @@ from fxpasses.analysis.graph.source_lines import SourceLine
 from fxpasses.analysis.hazards.hazard import Hazard
 from fxpasses.card.environment import MAX_DEVICES
 from fxpasses.card.patching import Patches
-from fxpasses.passes.runtime import in_flight, streams
+from fxpasses.passes.runtime import in_flight, streams, weights
 
 from . import torch_hooks
 from .call_watcher import CallWatcher
@@ -113,6 +113,7 @@ def opened(devices: int = 1) -> Iterator[VirtualGpu]:
             "_new_stream": lambda device: generic(VirtualStream.of(gpu._machine.new_lane(device))),
         },
         in_flight: {"thread": in_flight.ThreadState()},
+        weights: {"_owners": {}},
     }
     try:
         with (
@@ -120,7 +121,11 @@ def opened(devices: int = 1) -> Iterator[VirtualGpu]:
             virtual_driver(gpu._machine, gpu._observed),
             torch_hooks.pushed(*gpu._modes),
         ):
-            yield gpu
+            try:
+                yield gpu
+            finally:
+                # A model may outlive this GPU, whose streams its queued uploads would then wait on.
+                weights.drop_queued_uploads()
             gpu._engine.check_numpy_writes()
     finally:
         gpu._machine.is_open = False

@@ -28,10 +28,17 @@ def offloading_patches(machine: Machine, observed: Callable[[], AbstractContextM
         with observed():
             return dispatch(op, types, args, kwargs)
 
+    class VirtualPins(pinning.Pins):
+        def release(self) -> None:
+            # A model may outlive its virtual GPU, and the real driver knows nothing of these pins.
+            if machine.is_open:
+                super().release()
+
     return {
         torch_tensor: {"new_wrapper": new_virtual_wrapper},
         OffloadedTensor: {"__torch_dispatch__": classmethod(dispatch_observed)},
         pinning: {
+            "Pins": VirtualPins,
             "register": lambda tensor: bool(machine.allocate(tensor, None)),
             "unregister": machine.forget,
         },

@@ -71,6 +71,15 @@ def bottleneck_of(call: Part) -> tuple[str, float]:
     return _BOTTLENECKS[busiest], seconds / call.schedule.seconds
 
 
+def _time_as_one_graph(call: Part) -> float:
+    """Nothing can hide what comes before the first kernel, nor what follows the last upload."""
+    bars, seconds = call.schedule.bars, call.schedule.seconds
+    first_kernel = min((bar.start for bar in bars if bar.kind == "kernel"), default=0.0)
+    last_upload = max((bar.end for bar in bars if bar.kind == "upload"), default=seconds)
+    busy = call.busy
+    return max(*busy.values(), first_kernel + busy["compute"], busy["upload"] + seconds - last_upload)
+
+
 def best_change(call: Part, has_hazards: bool, copies_outside: bool, has_breaks: bool) -> Advice | None:
     seconds = call.schedule.seconds
     if has_hazards:
@@ -81,7 +90,7 @@ def best_change(call: Part, has_hazards: bool, copies_outside: bool, has_breaks:
         busy = call.busy - Counter(upload=call.savings["offload"])
         savings["offload"] = seconds - max(busy.values())
     elif has_breaks and (call.busy["upload"] or call.busy["download"]):
-        savings["one-graph"] = seconds - max(call.busy.values())
+        savings["one-graph"] = seconds - _time_as_one_graph(call)
     useful = {kind: saved for kind, saved in savings.items() if saved >= _LEAST_SAVING * seconds}
     # Weights are seldom left on the host by mistake, so that change is the last resort.
     kind = max(useful, key=lambda kind: (kind != "resident", useful[kind]), default=None)

@@ -1,5 +1,8 @@
 """`offload` under the checker, which sees a missing wait whatever the timing."""
 
+import gc
+import sys
+
 import pytest
 import torch
 from offloaded_models import inputs_for, layers, resident_and_offloaded, transformer
@@ -55,3 +58,13 @@ def test_a_weights_download_finishes_the_callers_earlier_one(gpu):
     earlier = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
     weight.cpu()
     assert weight.is_offloaded and earlier.sum() == 4 and gpu.hazards == []
+
+
+def test_a_model_that_outlives_its_virtual_gpu_is_dropped_quietly(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
+    with fxpasses.virtual_gpu():
+        _, model = resident_and_offloaded(layers())
+        model(torch.randn(2, 64).cuda())
+    del model
+    gc.collect()
+    assert ignored == []
