@@ -229,7 +229,10 @@ FOUND = {
 }
 if torch.__version__ < "2.12":
     # Stock moves the pinned tensor's constructor to the GPU, and fails.
-    del FOUND["a pageable result overwritten from a pinned tensor"]
+    del (
+        FOUND["a pageable result overwritten from a pinned tensor"],
+        FOUND["a stack of a pinned tensor's rows"],
+    )
 
 
 @pytest.mark.parametrize("compile_with", [op_by_op, emitted])

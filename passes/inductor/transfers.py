@@ -117,8 +117,10 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
     if not _is_inductors_own(device, non_blocking, pin):
         target = _call_copy(UnsplitTransfer.op, source, device, non_blocking, pin, False)
         if device.type == "cpu" and writes_python():
-            download = storage_box(target).data
-            download.codegen = functools.partial(_write_download, download, non_blocking)
+            result = storage_box(target).data
+            # In torch 2.11 the call and its result are two operations.
+            call: Any = result.inputs[0] if isinstance(result, ir.MultiOutput) else result
+            call.codegen = functools.partial(_write_download, call, result.get_layout(), non_blocking)
         return target
     target = _plain_copy(source, device, non_blocking)
     if non_blocking and isinstance(target.data.data, ir.DeviceCopy):
@@ -130,13 +132,12 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
     return target
 
 
-def _write_download(download: Any, non_blocking: bool, wrapper: Any) -> None:
+def _write_download(download: Any, layout: Any, non_blocking: bool, wrapper: Any) -> None:
     """The two lines of Inductor's own copy, which take half the host time of our op.
 
     Its own may land in a reused pageable buffer, and newer versions have the host wait for it at once.
     """
-    name, layout = download.get_name(), download.get_layout()
-    place = (layout.device, layout.dtype, layout.size, layout.stride)
+    name, place = download.get_name(), (layout.device, layout.dtype, layout.size, layout.stride)
     wrapper.writeline(wrapper.make_allocation(name, *place, is_pinned=True))
     wrapper.codegen_device_copy(download.inputs[0].codegen_reference(), name, non_blocking)
 
