@@ -16,7 +16,7 @@ from .nodes import is_a_number, op_name, tensors_of
 _COLLECTIVE_NAMESPACES = {"_c10d_functional", "c10d_functional", "_dtensor"}
 _TORCHS_AND_OUR_NAMESPACES = {"aten", "prims", "inductor", "fxpasses", *_COLLECTIVE_NAMESPACES}
 _FUNCTIONAL_WRAPPERS = {"auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional"}
-_STREAM_SWITCHES = {Sync.op, EnterStream.op, LeaveStream.op}
+STREAM_CALLS = {Sync.op, EnterStream.op, LeaveStream.op}
 _IN_PLACE_OPERATORS = {
     f"i{name}"
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -51,7 +51,7 @@ def effect_of(node: fx.Node) -> Effect:
 
 @functools.cache
 def _declared_effect(target: OpOverload) -> Effect:
-    if target in _STREAM_SWITCHES:
+    if target in STREAM_CALLS:
         return Effect.UNKNOWN
     if target._schema.is_mutable:
         return Effect.MUTATES

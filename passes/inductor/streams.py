@@ -9,13 +9,13 @@ from torch._inductor.virtualized import V
 from fxpasses.analysis.dialect import (
     EnterStream,
     KeepAlive,
-    LeaveStream,
     RecordStream,
     StreamBoundary,
     StreamPlan,
     Sync,
     handles,
 )
+from fxpasses.analysis.graph.effects import STREAM_CALLS
 
 from . import patches
 from .ordering import call_in_order, chain_of, storage_box
@@ -80,7 +80,7 @@ def _whole(tensor: Any) -> Any:
 
 
 _LOWERINGS: dict[Any, Any] = {
-    **{op: functools.partial(_stream_call, op) for op in (Sync.op, EnterStream.op, LeaveStream.op)},
+    **{op: functools.partial(_stream_call, op) for op in STREAM_CALLS},
     RecordStream.op: _record_stream,
     KeepAlive.op: _keep_alive,
     StreamBoundary.op: lambda tensors: None,

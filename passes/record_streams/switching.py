@@ -18,13 +18,12 @@ from fxpasses.analysis.dialect import (
 )
 from fxpasses.analysis.dialect.handles import current
 from fxpasses.analysis.graph.aliases import is_view, storage_owners
+from fxpasses.analysis.graph.effects import STREAM_CALLS
 from fxpasses.analysis.graph.nodes import argument, op_name, tensor_of
 from fxpasses.analysis.graph.user_streams import POSITION_NOTE, Streams, has_streams
 from fxpasses.passes.infra.builders import insert, insert_call
 
 from .program_order import move_to, touched
-
-_STREAM_CALLS = (Sync.op, EnterStream.op, LeaveStream.op)
 
 
 def switch_streams(graph: fx.Graph) -> fx.Node | None:
@@ -71,7 +70,7 @@ def _take_views_beside_their_readers(graph: fx.Graph) -> None:
     calls_before, calls = {}, 0
     for node in graph.nodes:
         calls_before[node] = calls
-        if node.target in _STREAM_CALLS:
+        if node.target in STREAM_CALLS:
             calls += 1
     for view in filter(_is_aten_view, reversed(list(graph.nodes))):
         again = {calls_before[view]: view}
