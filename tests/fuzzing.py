@@ -150,6 +150,8 @@ class Case:
     favours_pinned: bool = False
     max_activation_bytes: int | None = None
     max_weight_bytes: int | None = None
+    # Only on a GPU or the card, since the virtual GPU has none.
+    cuda_graphs: bool = False
     # For each size, which results are pageable in eager, whose call is the first.
     _pageable: dict = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -255,7 +257,7 @@ def random_case(seed):
     flags = rng.random() < 0.25, rng.random() < 0.75, rng.random() < 0.4
     budget = rng.choice([2**30, 2**30, 300, 0])
     choices = rng.random() < 0.3, rng.random() < 0.4, rng.choice([None, 0, 200])
-    return Case(statements, results, trained, *flags, budget, *choices, weight_budget)
+    return Case(statements, results, trained, *flags, budget, *choices, weight_budget, rng.random() < 0.15)
 
 
 def assert_lowerable(graph):
@@ -280,6 +282,7 @@ def emitted(function, args, pipeline, dynamic):
 def _failure(error):
     """Cut short, since the names of nodes come later and differ between backends."""
     text = re.sub(r"backend='\w+'", "the backend", f"{type(error).__name__}: {error}")
+    text = re.sub(r"pool \(\d+, \d+\)", "the CUDA graph's pool", text)
     return REFUSED if refuses_tensor_subclasses(error) else text[:70]
 
 
@@ -364,8 +367,11 @@ def verdict_on_a_gpu(case):
     torch.compiler.reset()
     function, excuse = case.function(), None
     offloaded = case.function(is_offloaded=True)
-    ours = torch.compile(offloaded, backend="fxpasses", dynamic=case.dynamic, options=case.options())
-    stock = torch.compile(function, dynamic=case.dynamic)
+    options = {"triton.cudagraphs": case.cuda_graphs}
+    ours = torch.compile(
+        offloaded, backend="fxpasses", dynamic=case.dynamic, options=options | case.options()
+    )
+    stock = torch.compile(function, dynamic=case.dynamic, options=options)
     stock_without_streams = torch.compile(case.without_streams().function(), dynamic=case.dynamic)
     streams = [torch.cuda.current_stream(), offloaded.__globals__["side"], *late_streams.copy_streams()]
 
@@ -415,6 +421,7 @@ def shrunk(case, judge):
         {"favours_pinned": False},
         {"max_activation_bytes": None},
         {"max_weight_bytes": None},
+        {"cuda_graphs": False},
     ):
         smaller = replace(case, **change)
         case = smaller if smaller != case and judge(smaller)[0] == check else case

@@ -12,6 +12,8 @@ from torch import fx
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass
 
+from fxpasses.passes.runtime.graph_inputs import free_graph_inputs
+
 __all__ = ["inductor_config"]
 
 
@@ -138,3 +140,4 @@ def graph_that_ddp_split() -> fx.Graph | None:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
+    free_graph_inputs()

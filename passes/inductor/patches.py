@@ -142,15 +142,16 @@ def unwrap_host_scalars(graph: Any, init_wrapper_code: Callable[..., Any], *args
         graph.wrapper_code.prepare_triton_kernel_call = prepare_for_a_gpu
 
 
-def wrap_method(graph: Any, name: str, wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """All versions. Inductor has no hook between lowering and scheduling, nor around writing its code.
 
-    So a method of one `GraphLowering` that has our ops becomes `wrapper(graph, method)`.
+    So a method of one `GraphLowering` that has our ops, or of its scheduler or its code's writer, becomes
+    `wrapper(owner, method, ...)`.
     """
-    wrappers = vars(graph).setdefault("fxpasses_wrappers", set())
+    wrappers = vars(owner).setdefault("fxpasses_wrappers", set())
     if wrapper not in wrappers:
         wrappers.add(wrapper)
-        setattr(graph, name, functools.partial(wrapper, graph, getattr(graph, name)))
+        setattr(owner, name, functools.partial(wrapper, owner, getattr(owner, name)))
 
 
 _torchs_variables: dict[str, ContextVar[Any]] = {}

@@ -33,6 +33,7 @@ from fxpasses.analysis.torch_internals import expression_of
 from fxpasses.passes import host_sync
 
 from . import patches
+from .cuda_graphs import upload_into_graph_inputs
 from .ordering import call_directly, call_in_order, storage_box, writes_python
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
@@ -95,7 +96,7 @@ def _start(source: Any, *plan: Any) -> Any:
     start = Start.of(V.graph.current_node)
     patches.wrap_method(V.graph, "finalize", _keep_results_pageable)
     if start.copy_stream:
-        # They would copy each upload again, into an input buffer of their own.
+        # Each copy would split off another CUDA graph, which would copy the upload again.
         V.graph.disable_cudagraphs_reason = "fxpasses overlaps the graph's copies"
     if not _needs_an_event(start):
         return _on_the_callers_stream(source, start.device, start.non_blocking, start.pin)
@@ -123,6 +124,7 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
             call.codegen = functools.partial(_write_download, call, result.get_layout(), non_blocking)
         return target
     target = _plain_copy(source, device, non_blocking)
+    upload_into_graph_inputs(V.graph)
     if non_blocking and isinstance(target.data.data, ir.DeviceCopy):
         read: Any = target.data.data.inputs[0]
         if _is_returned(V.graph.current_node.all_input_nodes[0]):
