@@ -1,6 +1,7 @@
 """Checks the variants of one workload against eager, and times them against each other."""
 
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -109,13 +110,16 @@ def seconds(step: Step, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
+def measure(workload: Workload, rounds: int, least_seconds: float = 0.0) -> dict[str, dict[str, float]]:
+    """A short workload gets further rounds until `least_seconds` have passed."""
     steps = workload.variants | workload.parts
     memory = {name: _memory(step, workload.calls_per_sample) for name, step in steps.items()}
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    # Taking turns spreads the drift of clocks and temperature over all variants alike.
-    for _ in range(rounds):
-        for name, step in steps.items():
+    # Taking turns spreads the drift of clocks and temperature over all variants alike. The order varies,
+    # since each finds the host's caches as the one before left them.
+    order, end = random.Random(0), time.perf_counter() + least_seconds
+    while len(samples[workload.baseline]) < rounds or time.perf_counter() < end:
+        for name, step in order.sample(list(steps.items()), len(steps)):
             pinned_before = _pinned_bytes()
             step()
             samples[name].append(seconds(step, workload.calls_per_sample))

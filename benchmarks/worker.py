@@ -64,7 +64,7 @@ WORKLOADS: dict[str, Callable[[int], harness.Workload]] = {
     "distilgpt2": distilgpt2.workload,
     "feature-ingest": feature_ingest.workload,
 }
-SHRINK, ROUNDS = 128, 15
+SHRINK, ROUNDS, LEAST_SECONDS = 128, 15, 0.5
 
 
 def run(name: str, is_small: bool, has_peers: bool = True) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def run(name: str, is_small: bool, has_peers: bool = True) -> dict[str, Any]:
         "kind": {None: "measured", "timing": "simulated", "computing": "rehearsed"}[current_mode()],
         "gpu": torch.cuda.get_device_name(),
         "description": workload.description,
-        "figures": harness.measure(workload, 1 if is_small else ROUNDS),
+        "figures": harness.measure(workload, *((1, 0.0) if is_small else (ROUNDS, LEAST_SECONDS))),
     }
 
 
