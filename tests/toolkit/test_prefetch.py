@@ -39,6 +39,24 @@ def test_a_loader_that_refills_one_buffer_gives_each_batch_whole(gpu, pin, lengt
     assert gpu.hazards == []
 
 
+def test_a_data_loader_with_no_workers_may_refill_too(gpu):
+    buffer = torch.empty(4, pin_memory=True)
+    loader = torch.utils.data.DataLoader(range(4), batch_size=None, collate_fn=buffer.fill_)
+    assert [batch.mean().item() for batch in fxpasses.prefetch(loader)] == [0, 1, 2, 3]
+    assert gpu.hazards == []
+
+
+def test_the_host_does_not_wait_for_a_lists_uploads_until_the_loop_ends(gpu):
+    sources = [torch.ones(4).pin_memory() for _ in range(3)]
+    batches = iter(fxpasses.prefetch(sources))
+    next(batches)
+    with gpu._machine.hazards_apart() as in_flight:
+        sources[0].zero_()
+    batches.close()
+    sources[1].zero_()
+    assert in_flight and gpu.hazards == []
+
+
 def test_the_next_batches_are_uploaded_on_another_stream_before_they_are_asked_for(gpu):
     batches = iter(fxpasses.prefetch([torch.ones(4).pin_memory()] * 9, depth=3))
     for _ in range(4):

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch.utils.data import DataLoader
 
 from fxpasses.batches import record_stream, tensors_in
 from fxpasses.devices import device_named, with_index
@@ -57,13 +58,22 @@ class Prefetcher(Generic[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         if self.device.type == "cpu" or not torch.cuda.is_available():
             return iter(self.loader)
-        return _prefetched(iter(self.loader), with_index(self.device), self.depth)
+        return _prefetched(iter(self.loader), with_index(self.device), self.depth, _may_refill(self.loader))
 
 
 Upload = Future[tuple[Any, torch.Event]]
 
 
-def _prefetched(batches: Iterator[Batch], device: torch.device, depth: int) -> Iterator[Batch]:
+def _may_refill(loader: Iterable[Any]) -> bool:
+    """Whether asking for a batch runs the user's code here, which may write to the tensors of the last."""
+    if type(loader) is DataLoader:
+        return loader.num_workers == 0
+    return type(loader) not in (list, tuple)
+
+
+def _prefetched(
+    batches: Iterator[Batch], device: torch.device, depth: int, may_refill: bool
+) -> Iterator[Batch]:
     ahead: deque[Upload] = deque()
     steps: deque[torch.Event] = deque()
     latest: Upload | None = None
@@ -75,8 +85,8 @@ def _prefetched(batches: Iterator[Batch], device: torch.device, depth: int) -> I
                 # Two at most, so that the first step does not wait for all `depth` of them.
                 for _ in range(min(2, depth + 1 - len(ahead))):
                     if end is None:
-                        # A loader may refill the tensors that it gave last.
-                        _finish(latest)
+                        if may_refill:
+                            _finish(latest)
                         try:
                             ahead.append(latest := _begin(next(batches), device, worker))
                         except Exception as error:
@@ -89,7 +99,9 @@ def _prefetched(batches: Iterator[Batch], device: torch.device, depth: int) -> I
                 if len(steps) > depth:
                     steps.popleft().synchronize()
         finally:
-            _finish(latest)
+            # The caller may now overwrite the loader's tensors.
+            worker.shutdown()
+            streams.own_stream(device, "prefetch").synchronize()
     if not isinstance(end, StopIteration) and end is not None:
         raise end
 
