@@ -21,6 +21,17 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a view of a clone taken between two uploads into an input, and read after a synchronize": case(
+        "d1.copy_(h0); kept = d1.clone()[1:]; b = fuzzed.doubled(kept); "
+        "torch.cuda.current_stream().synchronize(); d1.copy_(h1); t = kept + b",
+        "t",
+    ),
+    "a clone taken between two downloads into an input, and read after a synchronize": case(
+        "a = h0.to('cuda', ASYNC); h0.copy_((h0.cuda(ASYNC) + d0) % 5, ASYNC); kept = h0.clone(); "
+        "b = fuzzed.doubled(h0) % 5; torch.cuda.current_stream().synchronize(); u = b + 6; h0.copy_(a); "
+        "t = kept[kept > 2].sum() % 5",
+        "t u",
+    ),
     "an empty copy of a download that is filled again": case(
         "a = d0.to('cpu', ASYNC); v = a[:0]; u = p0.cuda(); a.add_(1); t = v.clone(); a.copy_(d1, ASYNC)",
         "a t",

@@ -153,7 +153,8 @@ def _shield_mutated_inputs(graph: fx.Graph) -> None:
         )
         # Inductor takes it that nothing is read after a write-back, as in stock's order.
         first_and_last = {owners[operand] for operand in write_back.all_input_nodes}
-        between = (n for n in written if once_reinplaced[n] is target and owners[n] not in first_and_last)
+        residents = (node for node, home in once_reinplaced.items() if home is target)
+        between = (node for node in residents if owners[node] not in first_and_last)
         if writes_to_a_clone or any(user > write_back for value in between for user in value.users):
             insert(KeepAlive(target), before=write_back)
             host_sync.wait_before_copying_input(target)
