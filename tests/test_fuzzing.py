@@ -21,6 +21,18 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a copy of a pinned download that another download fills": case(
+        "a = d0.to('cpu', ASYNC); u = h0.cuda(); t = torch.empty_like(a).copy_(a); t.copy_(d1, ASYNC)", "t u"
+    ),
+    "a pinned input that is uploaded, and then filled with a gradient": case(
+        "a = p1.cuda() * 2; p1.copy_(d1); t = h0 * (a @ p1.cuda()).sum().remainder(3).cpu()",
+        "t",
+        trained=("d1",),
+        caller_copies=True,
+    ),
+    "the same with no blocking copy": case(
+        "t = p1.cuda(ASYNC) * d1; p1.copy_(d1, ASYNC)", "t", trained=("d1",), caller_copies=True
+    ),
     "a view of a clone taken between two uploads into an input, and read after a synchronize": case(
         "d1.copy_(h0); kept = d1.clone()[1:]; b = fuzzed.doubled(kept); "
         "torch.cuda.current_stream().synchronize(); d1.copy_(h1); t = kept + b",

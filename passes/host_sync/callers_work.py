@@ -31,13 +31,13 @@ from fxpasses.analysis.graph.nodes import (
     value_of,
 )
 from fxpasses.analysis.graph.spellings import spelling_at
-from fxpasses.analysis.graph.transfers import transfer_at
+from fxpasses.analysis.graph.transfers import transfer_at, transfers_in
 from fxpasses.analysis.graph.user_streams import uses_streams
 from fxpasses.analysis.hazards.accesses import accesses_of
 from fxpasses.analysis.hazards.blocking import blocks_in_eager, blocks_the_host, may_copy_nothing
 from fxpasses.analysis.shapes.strides import compiled_layout
 from fxpasses.passes.infra.builders import insert
-from fxpasses.passes.infra.torch_internals import is_wrapped_number
+from fxpasses.passes.infra.torch_internals import is_wrapped_number, writes_inputs_after_it_returns
 
 _INDEXING = ("getitem", "setitem", "aten::index", "aten::index_put")
 
@@ -80,6 +80,21 @@ def _touched_by_the_host(node: fx.Node) -> list[fx.Node]:
         is_direct = needs_a_host_temporary(target, source, source.is_cpu, copy.non_blocking) is False
         return [] if is_direct else [copy.source if source.is_cpu else copy.target]
     return [access.node for access in accesses_of(node) if access.view.is_cpu]
+
+
+def wait_before_autograds_clones(graph: fx.Graph) -> None:
+    """For a post-grad graph. AOTAutograd first clones an input whose write needs a gradient.
+
+    Eager's host would not read it there, so a copy of the caller's may still be filling it.
+    """
+    if not writes_inputs_after_it_returns(graph):
+        return
+    guarded = {node for wait in WaitIfPinned.all_in(graph) for node in wait.inputs}
+    clones = graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    cloned = dict.fromkeys(node for clone in clones for node in clone.all_input_nodes if node not in guarded)
+    if inputs := [node for node in cloned if node.op == "placeholder" and value_of(node).is_cpu]:
+        for device in dict.fromkeys(copy.device for copy in transfers_in(graph)):
+            insert(WaitIfPinned(inputs, device), before=first_call(graph))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxpasses.analysis.cuda_rules import needs_a_host_temporary
 from fxpasses.analysis.dialect import TransferInto, UnsplitTransfer
-from fxpasses.analysis.graph.aliases import storage_owners
+from fxpasses.analysis.graph.aliases import reinplaced_into, storage_owners, viewed_by
 from fxpasses.analysis.graph.effects import written_by
 from fxpasses.analysis.graph.nodes import Stage, op_name, value_of
 from fxpasses.analysis.graph.spellings import Spelling
@@ -17,7 +17,7 @@ from fxpasses.analysis.hazards.accesses import accesses_of
 from fxpasses.analysis.hazards.blocking import BlockingOps
 from fxpasses.analysis.shapes.strides import compiled_layout
 
-from .callers_work import note_callers_work
+from .callers_work import note_callers_work, wait_before_autograds_clones
 
 _PRIVATE_NOTE = "fxpasses_private"
 
@@ -112,17 +112,22 @@ def _copied_and_then_written(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) ->
 
 
 def is_private_and_pinned(node: fx.Node) -> bool:
-    """Whether the node of a post-grad graph makes pinned memory that eager's caller does not get."""
-    # A functional write takes the layout of what it overwrites, and so is pinned too.
-    while op_name(node) in ("aten::copy", "aten::slice_scatter", "aten::select_scatter"):
-        node = node.all_input_nodes[0]
+    """Whether a value of a post-grad graph may be in pinned memory that eager's caller does not get."""
+    # A functional write takes the layout or the very memory of what it overwrites, and so is pinned too.
+    while base := viewed_by(node) or reinplaced_into(node) or _overwritten_by_a_copy(node):
+        node = base
     if copy := UnsplitTransfer.match(node):
         return copy.is_private and copy.device.type == "cpu"
     return bool(node.kwargs.get("pin_memory") and node.meta.get("custom", {}).get(_PRIVATE_NOTE))
 
 
+def _overwritten_by_a_copy(node: fx.Node) -> fx.Node | None:
+    return node.all_input_nodes[0] if op_name(node) == "aten::copy" else None
+
+
 def settle_guarantees(graph: fx.Graph) -> None:
     """For a post-grad graph."""
+    wait_before_autograds_clones(graph)
     copies = list(filter(None, map(_async_copy_at, graph.nodes)))
     if not copies:
         return

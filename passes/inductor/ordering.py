@@ -26,6 +26,7 @@ class Chain:
 
     def __init__(self, graph: Any) -> None:
         self.is_strict = any(node.target in (Sync.op, EnterStream.op) for node in graph.module.graph.nodes)
+        self.last_link: Any = None
         self._last: str | None = None
         self._seen = 0
         self._unrealized = deque(node for node in graph.module.graph.nodes if node.meta.get(HELD_IN_PLACE))
@@ -75,7 +76,7 @@ class Chain:
             devices = (operation.get_device() for operation in reversed(graph.operations))
             link.layout = ir.NoneLayout(device=next(filter(None, devices), None))
         graph.additional_buffer_deps[link.get_operation_name()].update(filter(None, (*earlier, self._last)))
-        self._last, self._seen = link.get_name(), len(graph.operations)
+        self.last_link, self._last, self._seen = link, link.get_name(), len(graph.operations)
 
 
 _chains: WeakKeyDictionary[Any, Chain] = WeakKeyDictionary()
@@ -94,15 +95,21 @@ def writes_python() -> bool:
 
 
 def call_directly(op: Any, *args: Any) -> Any:
-    """Lowers one of our ops to a call of its Python kernel, past the dispatcher."""
+    """Lowers one of our ops to a call of its Python kernel, past the dispatcher and with no asserts."""
     first = len(V.graph.operations)
     result = ir.FallbackKernel.create(op, *args)
     for operation in V.graph.operations[first:] if writes_python() else ():
         if isinstance(operation, ir.FallbackKernel) and operation.op_overload is op:
             operation.python_kernel_name = f"torch.ops.{op}.kernel"
+            patches.wrap_method(operation, "codegen_size_asserts", _write_nothing)
+            patches.wrap_method(operation, "codegen_alignment_asserts", _write_nothing)
         elif isinstance(operation, ir.MultiOutput):
             operation.skip_size_stride_alignment_checks = True
     return result
+
+
+def _write_nothing(*args: Any) -> None:
+    pass
 
 
 def call_in_order(op: Any, *args: Any, blocks_the_host: bool = False) -> Any:

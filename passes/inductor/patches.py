@@ -145,12 +145,12 @@ def unwrap_host_scalars(graph: Any, init_wrapper_code: Callable[..., Any], *args
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """All versions. Inductor has no hook between lowering and scheduling, nor around writing its code.
 
-    So a method of one `GraphLowering` that has our ops, or of its scheduler or its code's writer, becomes
-    `wrapper(owner, method, ...)`.
+    So a method of one `GraphLowering` that has our ops, or of its operations, scheduler or code's
+    writer, becomes `wrapper(owner, method, ...)`.
     """
     wrappers = vars(owner).setdefault("fxpasses_wrappers", set())
-    if wrapper not in wrappers:
-        wrappers.add(wrapper)
+    if (name, wrapper) not in wrappers:
+        wrappers.add((name, wrapper))
         setattr(owner, name, functools.partial(wrapper, owner, getattr(owner, name)))
 
 

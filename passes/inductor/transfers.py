@@ -35,6 +35,7 @@ from fxpasses.passes import host_sync
 from . import patches
 from .cuda_graphs import upload_into_graph_inputs
 from .ordering import call_directly, call_in_order, storage_box, writes_python
+from .redundant_waits import leave_out_if_redundant
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
 _sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -200,6 +201,7 @@ def _wait(target: Any, source: Any, on_host: bool) -> Any:
 
 def _wait_on_host(target: Any, device: torch.device) -> Any:
     waited = call_in_order(WaitOnHost.op, target, device, blocks_the_host=True)
+    leave_out_if_redundant(device)
     _keep_under_its_alias(target)
     is_ours = target.get_name() in _sources.get(V.graph, ())
     if is_ours or isinstance(V.graph.try_get_buffer(target.get_name()), ir.DeviceCopy):
@@ -275,6 +277,7 @@ def _wait_for_callers_work(device: torch.device) -> None:
 
 def _wait_if_pinned(inputs: list[Any], device: torch.device) -> None:
     call_in_order(WaitIfPinned.op, inputs, device)
+    leave_out_if_redundant(device)
     patches.wrap_method(V.graph, "finalize", _hold_back_host_work)
 
 

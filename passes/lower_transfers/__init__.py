@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxpasses.analysis.cuda_rules import needs_a_host_temporary
 from fxpasses.analysis.dialect import KeepAlive, TransferInto, UnsplitTransfer
 from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.effects import written_by
@@ -158,12 +159,22 @@ def _lower_copy_into(spelling: Spelling) -> None:
         moved = _transfer(spelling, pin=pin, **conversion)
         take_over(node, moved)
         replace(target, moved)
-    elif spelling.source_value.requires_grad or spelling.result_value.requires_grad:
+    elif (
+        spelling.source_value.requires_grad
+        or spelling.result_value.requires_grad
+        or _converts_on_the_host(spelling)
+    ):
         _lower_through_a_temporary(spelling)
     else:
         non_blocking = spelling.non_blocking and not host_sync.holds_the_host_anyway(spelling)
         insert(TransferInto(target, spelling.source, non_blocking, False), before=node)
         replace(node, target)
+
+
+def _converts_on_the_host(spelling: Spelling) -> bool:
+    """Whether eager would broadcast, cast or reorder an upload's source, which the GPU does far sooner."""
+    target, source = spelling.result_value, spelling.source_value
+    return target.is_cuda and needs_a_host_temporary(target, source, True, spelling.non_blocking) is True
 
 
 def _only_receives(target: fx.Node, spelling: Spelling) -> bool:

@@ -62,9 +62,7 @@ def restore_snapshots(graph: fx.Graph) -> None:
 
 def keep_results_pageable(graph: fx.Graph) -> None:
     """Inductor also drops the `clone` of a pinned tensor, and the caller would then get pinned memory."""
-    private = set(filter(host_sync.is_private_and_pinned, graph.nodes))
-    owners = storage_owners(graph) if private else {}
-    if exposed := {result for result in callers_results(graph) if owners.get(result) in private}:
+    if exposed := set(filter(host_sync.is_private_and_pinned, callers_results(graph))):
         output, snapshots = graph.output_node(), dict[fx.Node, fx.Node]()
         output.args = fx.node.map_arg(
             output.args, lambda n: _in_a_snapshot(n, snapshots) if n in exposed else n

@@ -60,5 +60,7 @@ def current(stream: torch.Stream) -> Iterator[None]:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured on the caller's stream."""
+    if torch.accelerator.current_device_index() == device.index:
+        return torch.cuda.is_current_stream_capturing()
     with torch.accelerator.device_index(device.index):
         return torch.cuda.is_current_stream_capturing()

@@ -152,7 +152,53 @@ def test_the_caller_may_rely_on_a_later_blocking_copy(gpu):
     for source in args[:2]:
         source.zero_()
     assert gpu.hazards == []
-    assert steps(program.wrapper).count("wait_on_host") == 1
+    assert "wait_on_host" not in steps(program.wrapper)
+
+
+def test_the_host_waits_where_inductor_deletes_that_blocking_copy(gpu):
+    def unused_last(p, h, d):
+        product = d @ p.to("cuda", non_blocking=True)
+        h.cuda()
+        return product
+
+    program, args = emitted(unused_last), arguments(unused_last)
+    program(*args)
+    args[0].zero_()
+    assert gpu.hazards == [] and steps(program.wrapper).count("wait_on_host") == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        programs.host_work_between_copies,
+        programs.blocking_download_in_place_then_host_read,
+        programs.in_place_download_then_host_read,
+        programs.source_overwritten_after_upload,
+    ],
+)
+def test_a_blocking_copy_before_the_hosts_work_stands_in_for_its_waits(gpu, function):
+    program = emitted(function)
+    assert {"wait_if_pinned", "wait_on_host"}.isdisjoint(steps(program.wrapper))
+    programs.assert_matches_eager(program, function)
+    assert gpu.hazards == []
+
+
+def test_a_blocking_copy_that_may_be_empty_stands_in_for_no_wait(gpu):
+    def masked_last(p, d):
+        product = d @ p.to("cuda", non_blocking=True)
+        return product, d[:0].cpu(), d.cpu().new_zeros(3)
+
+    program, args = emitted(masked_last), arguments(masked_last)
+    program(*args)
+    args[0].zero_()
+    assert gpu.hazards == [] and "wait_on_host" in steps(program.wrapper)
+
+
+def test_an_upload_in_place_is_broadcast_on_the_gpu(gpu):
+    function = programs.upload_broadcast_in_place
+    program, (d, h) = emitted(function), arguments(function)
+    program(d, h)
+    assert gpu.copies[-1].nbytes == h[0].nbytes
 
 
 def test_an_earlier_blocking_copy_adds_no_wait(gpu):

@@ -1,0 +1,96 @@
+"""Leaves out a host wait that a blocking copy makes needless.
+
+`host_sync` cannot count on such a copy, since Inductor may move it or delete it. Here the order is final.
+A blocking copy has the host wait for the whole stream, so it stands in for a wait just behind it, and
+for an earlier one if the host only queues work on that stream in between.
+"""
+
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._inductor import ir
+from torch._inductor.dependencies import WeakDep
+from torch._inductor.virtualized import V
+
+from fxpasses.analysis.dialect import TransferInto
+
+from . import patches
+from .ordering import chain_of, writes_python
+
+# What a step does to a GPU's current stream. Any other step may have the host touch memory.
+_Step = tuple[Literal["queues", "blocks", "wait"], torch.device] | None
+
+# For each graph, the devices of its waits, by the name of the operation.
+_waits: WeakKeyDictionary[Any, dict[str, torch.device]] = WeakKeyDictionary()
+_redundant: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+
+
+def leave_out_if_redundant(device: torch.device) -> None:
+    """For the wait that has just been lowered."""
+    graph, chain = V.graph, chain_of(V.graph)
+    if writes_python() and not chain.is_strict:
+        _waits.setdefault(graph, {})[chain.last_link.get_operation_name()] = device
+        patches.wrap_method(chain.last_link, "codegen", _write_wait)
+
+
+def _write_wait(wait: Any, codegen: Any, wrapper: Any) -> None:
+    if V.graph not in _redundant:
+        _redundant[V.graph] = _find_redundant(V.graph.scheduler.nodes, _waits[V.graph])
+    if wait.get_operation_name() not in _redundant[V.graph]:
+        codegen(wrapper)
+    elif wait.op_overload._schema.returns:
+        wrapper.writeline(f"{wait.get_name()} = {wait.inputs[0].codegen_reference()}")
+
+
+def _find_redundant(nodes: list[Any], waits: dict[str, torch.device]) -> set[str]:
+    redundant: set[str] = set()
+    pending: list[str] = []
+    previous: _Step = None
+    for node in nodes:
+        if isinstance(node.node, (ir.MultiOutput, ir.NopKernel)):
+            continue
+        name = node.get_name()
+        step: _Step = ("wait", waits[name]) if name in waits else _step_of(node)
+        pending = pending if step and pending and waits[pending[0]] == step[1] else []
+        if step and step[0] == "blocks":
+            redundant.update(pending)
+            pending = []
+        elif step and step[0] == "wait" and previous == ("blocks", step[1]):
+            redundant.add(name)
+            continue
+        elif step and step[0] == "wait":
+            pending.append(name)
+        previous = step
+    return redundant
+
+
+def _step_of(node: Any) -> _Step:
+    operation = node.node
+    if isinstance(operation, ir.DeviceCopy):
+        return _copy_step(operation, operation.inputs[0], is_blocking=not operation.constant_args[0])
+    if getattr(operation, "op_overload", None) is TransferInto.op:
+        non_blocking, awaited = operation.constant_args[:2]
+        return _copy_step(*operation.inputs, is_blocking=awaited or not non_blocking)
+    if isinstance(operation, ir.ExternKernel) and not isinstance(operation, ir.ExternKernelOut):
+        return None
+    accesses = (access for access in node.read_writes.reads_and_writes() if not isinstance(access, WeakDep))
+    devices = {node.get_device(), *(_device_of(access.name) for access in accesses)}
+    return ("queues", node.get_device()) if len(devices) == 1 and node.is_gpu() else None
+
+
+def _device_of(buffer_name: str) -> torch.device | None:
+    buffer = V.graph.try_get_buffer(buffer_name)
+    return None if buffer is None else buffer.get_device()
+
+
+def _copy_step(target: Any, source: Any, is_blocking: bool) -> _Step:
+    """Only for one range of bytes, since any other copy may go through a temporary on the host."""
+    gpus = [tensor.get_device() for tensor in (target, source) if tensor.get_device().type != "cpu"]
+    ours, theirs = target.get_layout(), source.get_layout()
+    is_alike = (ours.dtype, list(ours.size)) == (theirs.dtype, list(theirs.size))
+    if len(gpus) != 1 or not (is_alike and ours.is_contiguous() and theirs.is_contiguous()):
+        return None
+    # A blocking copy of nothing waits for nothing.
+    has_elements = V.graph.sizevars.statically_known_gt(target.get_numel(), 0)
+    return "blocks" if is_blocking and has_elements else "queues", gpus[0]
