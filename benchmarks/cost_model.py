@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 
-from fxpasses.analysis.cost.cards import DEFAULT_CARD
+from fxpasses.cli.calibrating import measure_profile
 
 from . import distilgpt2, everyday, feature_ingest, offloaded_adam, round_trip, streamed_weights
 from .harness import Example, seconds
@@ -26,12 +26,13 @@ EXAMPLES: dict[str, Callable[[], Example | None]] = {
 
 
 def compare() -> dict[str, object]:
-    figures = {}
+    """With the profile that `fxpasses calibrate` measures, on programs of its own."""
+    figures, profile = {}, measure_profile()
     for name, make in EXAMPLES.items():
         example = make()
         assert example is not None
-        steps = example.variants()
-        for variant, modelled in example.modelled_seconds(DEFAULT_CARD).items():
+        steps = example.variants(profile=profile)
+        for variant, modelled in example.modelled_seconds(profile).items():
             steps[variant]()
             # Short calls need more rounds, to outlast a slow spell of the host.
             rounds = max(15, int(_SECONDS_EACH / modelled))
@@ -42,7 +43,7 @@ def compare() -> dict[str, object]:
                 "ratio": modelled / taken,
             }
     return {
-        "kind": "modelled, against the H100 in use",
+        "kind": "modelled, against the card in use",
         "description": "one call on an idle GPU",
         "figures": figures,
     }

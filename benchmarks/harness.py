@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import fxpasses
+from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.torch_internals import tree_leaves
 
 Step = Callable[[], Any]
@@ -24,17 +25,16 @@ class Example:
     function: Callable[..., Any]
     args: tuple[Any, ...]
 
-    def modelled_seconds(self, card: str, dynamic: bool | None = False) -> dict[str, float]:
+    def modelled_seconds(self, card: str | DeviceProfile, dynamic: bool | None = False) -> dict[str, float]:
         report = fxpasses.explain(
             self.function, *self.args, dynamic=dynamic, options={"fxpasses.profile": card}
         )
         return {"stock": report.before.seconds, "fxpasses": report.after.seconds}
 
-    def variants(self, dynamic: bool | None = False) -> dict[str, Step]:
-        stock, ours = (
-            torch.compile(self.function, backend=backend, dynamic=dynamic)
-            for backend in ("inductor", "fxpasses")
-        )
+    def variants(self, dynamic: bool | None = False, profile: DeviceProfile | None = None) -> dict[str, Step]:
+        stock = torch.compile(self.function, dynamic=dynamic)
+        options = {"fxpasses.profile": profile} if profile else None
+        ours = torch.compile(self.function, backend="fxpasses", dynamic=dynamic, options=options)
         return {
             "eager": lambda: self.function(*self.args),
             "stock": lambda: stock(*self.args),

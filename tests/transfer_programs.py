@@ -28,6 +28,11 @@ def arguments(function, size=8, seed=0):
     return made
 
 
+def forced(name):
+    """The options under which the passes act on a program, though at these sizes that does not pay."""
+    return {"fxpasses.always_overlap": True, "fxpasses.always_coalesce": name.startswith("many_small")}
+
+
 def outcome(run, args):
     """Results, gradients and final inputs, all finished."""
     results = [leaf for leaf in tree_leaves(run(*args)) if leaf is not None]

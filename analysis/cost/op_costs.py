@@ -28,10 +28,10 @@ class Costs:
         self._fused_kernels = functools.cache(fused_kernels)
         self._is_bound_by_fused_kernels = functools.cache(self._compare_kinds_of_work)
 
-    def launches(self, node: fx.Node) -> int:
-        if kernel := self._fused_kernels(node.graph).get(node):
-            return kernel.launches
-        return int(is_library_call(node))
+    def launch_time(self, node: fx.Node) -> float:
+        """The host's, for a node that has a kernel time."""
+        kernel = self._fused_kernels(node.graph).get(node)
+        return kernel.launches * self.profile.triton_launch_time if kernel else self.profile.launch_time
 
     def host_kernel_time(self, node: fx.Node) -> float:
         kernel = self._fused_kernels(node.graph).get(node)

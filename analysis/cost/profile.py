@@ -25,21 +25,25 @@ class DeviceProfile:
     tf32_flops: float = _DEFAULT.tf32_flops
     float_flops: float = _DEFAULT.float_flops
     copy_latency: float = _DEFAULT.copy_latency
-    # The host's time to queue one kernel or one plain copy, and to allocate its result.
-    launch_time: float = 9e-6
+    # The host's time to queue one library call or one plain copy, and to allocate its result.
+    launch_time: float = 8e-6
     # The host's time in the start and the wait of one copy on a copy stream.
-    copy_stream_time: float = 38e-6
+    copy_stream_time: float = 45e-6
     # The host's time to pack and unpack a group, then for each tensor in it, then its rate.
-    packing_time: float = 52e-6
-    packed_tensor_time: float = 1.8e-6
+    packing_time: float = 100e-6
+    packed_tensor_time: float = 1.2e-6
     packed_bytes_per_second: float = 6e9
     # A larger pageable upload goes through pinned chunks of this size. 0 leaves it to the driver.
     staging_chunk_bytes: int = 0
     pageable_bytes_per_second: float = _DEFAULT.pageable_bytes_per_second
     kernel_latency: float = _DEFAULT.kernel_latency
-    # The host's time to enter a compiled function, before its first launch, then to check each input.
-    entry_time: float = 55e-6
+    # The host's time to enter and leave a compiled function, then to check each input.
+    entry_time: float = 60e-6
     input_time: float = 1e-6
+    # As `launch_time`, for a kernel that Inductor has written.
+    triton_launch_time: float = 12e-6
+    # Of a pageable upload through chunks of `staging_chunk_bytes`.
+    chunked_bytes_per_second: float = _DEFAULT.pageable_bytes_per_second
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.cuda_rules import ASYNC_PAGEABLE_BYTES
-from fxpasses.analysis.dialect import Fetch, FinishUploads, Join, Pack, Start, Sync, handles
+from fxpasses.analysis.dialect import Fetch, FinishUploads, Join, Pack, Start, Sync, Unpack, handles
 from fxpasses.analysis.dialect.transfers import ALWAYS
 from fxpasses.analysis.graph.nodes import argument, is_on_gpu, op_name, value_of
 from fxpasses.analysis.graph.spellings import spelling_at
@@ -30,10 +30,13 @@ from fxpasses.analysis.torch_internals import stock_waits_for_each_download
 
 from .fusion import is_opaque_call
 from .op_costs import Costs
+from .packing import time_for_sections, time_to_join
 from .profile import DeviceProfile
 
 HOST, COMPUTE = "host", "compute"
 Kind = Literal["kernel", "upload", "download", "host"]
+# Of `entry_time`. It passes while the GPU is still at work.
+_SHARE_FOR_LEAVING = 1 / 3
 
 
 class Span(NamedTuple):
@@ -81,6 +84,8 @@ class _Copy(NamedTuple):
     # It is made at its wait if it is pageable.
     is_put_off: bool = False
     only_if_pinned: bool = False
+    # It goes through pinned chunks if it is pageable.
+    is_chunked: bool = False
 
 
 # A method of `Timeline`, with its arguments.
@@ -91,11 +96,12 @@ def steps_of(nodes: Iterable[fx.Node], costs: Costs, streams: Streams | None = N
     """Reading the graph takes far longer than playing it, so it is read once for all conditions."""
     nodes, profile = list(nodes), costs.profile
     inputs = sum(node.op == "placeholder" for node in nodes)
-    steps: list[Step] = [(Timeline._spend, profile.entry_time + inputs * profile.input_time)]
+    leaving = _SHARE_FOR_LEAVING * profile.entry_time
+    steps: list[Step] = [(Timeline._spend, profile.entry_time - leaving + inputs * profile.input_time)]
     for node in nodes:
         own = _lane(streams, streams.handle_at(node, streams.device)) if streams else COMPUTE
         steps += _steps_at(node, own, costs, streams)
-    return steps
+    return [*steps, (Timeline._spend, leaving)]
 
 
 def as_cuda_graphs(steps: list[Step], replay_time: float = 0.0) -> list[Step]:
@@ -125,7 +131,12 @@ def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) ->
         yield Timeline._fetch, _Copy(node, "upload", hinted_bytes(value_of(node)), own, True, False, False)
     elif is_wait(node):
         yield Timeline._finish, node, argument(node, 0, "target"), own, is_host_wait(node)
-    elif pack := Pack.match(node) or Join.match(node):
+    elif join := Join.match(node):
+        seconds = time_to_join(profile, len(join.sources), hinted_bytes(value_of(node)), join.dim)
+        yield Timeline._work_on_host, node, seconds
+    elif unpack := Unpack.match(node):
+        yield Timeline._spend, time_for_sections(profile, unpack.counts, unpack.copied)
+    elif pack := Pack.match(node):
         nbytes = 0 if is_on_gpu(node) else hinted_bytes(value_of(node))
         yield Timeline._work_on_host, node, profile.time_to_pack(len(pack.sources), nbytes)
     elif node.target is FinishUploads.op:
@@ -135,7 +146,7 @@ def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) ->
     elif streams and (sync := streams.sync_at(node)):
         yield Timeline._sync, node, sync, streams
     elif duration := costs.kernel_time(node):
-        yield Timeline._launch, node, own, costs.launches(node), duration, is_opaque_call(node)
+        yield Timeline._launch, node, own, costs.launch_time(node), duration, is_opaque_call(node)
     elif duration := costs.host_kernel_time(node):
         yield Timeline._work_on_host, node, profile.launch_time + duration
 
@@ -159,6 +170,7 @@ def _copy_of(transfer: Transfer, own: str) -> _Copy:
         start.run_ahead if start else "",
         is_put_off=transfer.on_copy_stream and not (start and start.into),
         only_if_pinned=bool(start and start.only_if_pinned),
+        is_chunked=bool(is_upload and start and 0 < start.chunk < transfer.nbytes),
     )
 
 
@@ -214,8 +226,8 @@ class Timeline:
     def _work_on_host(self, node: fx.Node, seconds: float) -> None:
         self._queue(node, "host", HOST, seconds * self._conditions.host, 0.0)
 
-    def _launch(self, node: fx.Node, lane: str, launches: int, seconds: float, is_opaque: bool) -> None:
-        self._spend(launches * self._profile.launch_time)
+    def _launch(self, node: fx.Node, lane: str, launch_time: float, seconds: float, is_opaque: bool) -> None:
+        self._spend(launch_time)
         seconds *= self._conditions.gpu * (self._conditions.opaque if is_opaque else 1)
         self._queue(node, "kernel", lane, seconds, 0.0)
 
@@ -224,7 +236,9 @@ class Timeline:
         if is_pageable and copy.only_if_pinned:
             self._spend(self._profile.launch_time / 2)
             copy = copy._replace(on_copy_stream=False, run_ahead="")
-        self._spend(self._profile.copy_stream_time if copy.on_copy_stream else self._profile.launch_time)
+        # A download also needs a wait, or a pinned block with its event.
+        plain_time = self._profile.launch_time * (2 if copy.direction == "download" else 1)
+        self._spend(self._profile.copy_stream_time if copy.on_copy_stream else plain_time)
         # A copy stream first waits for the work queued so far on the caller's.
         if copy.run_ahead == ALWAYS or (copy.run_ahead and is_pageable):
             self._issue(copy, is_pageable, 0.0)
@@ -248,7 +262,11 @@ class Timeline:
         is_staged = is_pageable and copy.direction == "upload" and copy.nbytes <= ASYNC_PAGEABLE_BYTES
         if is_staged:
             self._spend(copy.nbytes / self._profile.pageable_bytes_per_second)
-        seconds = self._profile.copy_time(copy.nbytes, is_pageable and not is_staged) * self._conditions.link
+        if is_pageable and copy.is_chunked and copy.on_copy_stream:
+            seconds = copy.nbytes / self._profile.chunked_bytes_per_second
+        else:
+            seconds = self._profile.copy_time(copy.nbytes, is_pageable and not is_staged)
+        seconds *= self._conditions.link
         self._queue(copy.node, copy.direction, lane, seconds, ready, copy.nbytes)
         self._arrivals[copy.node] = self._now(lane)
         if copy.is_blocking or (is_pageable and not is_staged):

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import fx
 
 from fxpasses.analysis.cost.fusion import launches_of
+from fxpasses.analysis.cost.packing import time_for_sections, time_to_join
 from fxpasses.analysis.cost.profile import DeviceProfile
 from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.effects import Effect, effect_of
@@ -32,8 +33,11 @@ from fxpasses.passes.infra.ordering import (
 from fxpasses.passes.infra.remarks import Remark
 from fxpasses.passes.infra.torch_internals import inductor_config
 
-from .joining import cats_of, join
-from .packing import only_read, pack
+from .joining import cats_of, dim_of, join
+from .packing import only_read, pack, section_of
+
+# The times are estimates, and a small gain may be none on another host.
+_LEAST_GAIN = 1.2
 
 
 @dataclass(frozen=True)
@@ -76,12 +80,12 @@ class CoalesceTransfers(Pass):
             for group in groups
             if group[0].direction == "upload"
             for cat, uploads in cats_of(group).items()
-            if self._pays(uploads, launches_of(cat))
+            if self._joining_pays(cat, uploads)
         }
         joined = {upload.node for uploads in cats.values() for upload in uploads}
-        packs = []
+        packs, shared = [], only_read(graph) if groups else set()
         for group in ([t for t in group if t.node not in joined] for group in groups):
-            if self._pays(group):
+            if len(group) > 1 and self._packing_pays(group, shared):
                 packs.append(group)
             elif len(group) > 1:
                 yield self.declined(
@@ -121,12 +125,26 @@ class CoalesceTransfers(Pass):
             for cat, uploads in cats.items():
                 join(cat, uploads, self.inputs_are_ready, may_upload)
 
-    def _pays(self, group: list[Transfer], launches_spared: int = 0) -> bool:
-        profile = self.profile
-        packing = profile.time_to_pack(len(group), sum(transfer.nbytes for transfer in group))
-        spared = (len(group) - 1 + launches_spared) * profile.launch_time
-        spared += sum(profile.copy_latency for transfer in group[1:] if not transfer.non_blocking)
-        return len(group) > 1 and (self.always_coalesce or packing < spared)
+    def _joining_pays(self, cat: fx.Node, uploads: list[Transfer]) -> bool:
+        nbytes = sum(upload.nbytes for upload in uploads)
+        seconds = time_to_join(self.profile, len(uploads), nbytes, dim_of(cat))
+        return self._pays(uploads, seconds, launches_of(cat) * self.profile.triton_launch_time)
+
+    def _packing_pays(self, group: list[Transfer], shared: set[fx.Node]) -> bool:
+        sections = Counter(section_of(transfer, shared) for transfer in group)
+        seconds = self.profile.time_to_pack(len(group), sum(transfer.nbytes for transfer in group))
+        seconds += time_for_sections(self.profile, [*sections.values()], [copied for _, copied in sections])
+        return self._pays(group, seconds)
+
+    def _pays(self, group: list[Transfer], seconds: float, spared: float = 0.0) -> bool:
+        profile, blocking = self.profile, [transfer for transfer in group if not transfer.non_blocking]
+        spared += (len(group) - 1) * profile.launch_time
+        # Blocking uploads share one wait even if they are not packed.
+        if group[0].direction == "download":
+            spared += len(blocking[1:]) * (profile.launch_time + profile.copy_latency)
+        # The one wait that is left records an event and waits for it.
+        seconds += 2 * profile.launch_time if blocking else 0
+        return len(group) > 1 and (self.always_coalesce or seconds * _LEAST_GAIN < spared)
 
     def _groups(self, segment: list[fx.Node]) -> Iterator[list[Transfer]]:
         depths = host_wait_depths(segment)

@@ -27,6 +27,10 @@ def cats_of(uploads: list[Transfer]) -> dict[fx.Node, list[Transfer]]:
     }
 
 
+def dim_of(cat: fx.Node) -> int:
+    return argument(cat, 1, "dim", 0) % value_of(cat).dim()
+
+
 def _last_view(wait: fx.Node) -> fx.Node:
     """A `stack` may first give each tensor another dimension."""
     first, *others = wait.users or [wait]
@@ -52,7 +56,7 @@ def join(cat: fx.Node, uploads: list[Transfer], are_ready: bool, may_upload: boo
             source = insert_call(aten.unsqueeze.default, source, argument(operand, 1, "dim"), before=first)
         on_the_host[operand] = source
     sources = [on_the_host[operand] for operand in argument(cat, 0, "tensors")]
-    dim = argument(cat, 1, "dim", 0) % value_of(cat).dim()
+    dim = dim_of(cat)
     length = size if isinstance(size := value_of(cat).shape[dim], int) else 0
     joined = insert(Join(sources, dim, length, device, are_ready, may_upload), before=first)
     start = insert(Start(joined, device, non_blocking=True, pin=False), before=first)

@@ -1,5 +1,6 @@
 """Replaces a group of copies by one copy of a packed buffer, and views of it."""
 
+import functools
 import itertools
 
 import torch
@@ -22,12 +23,15 @@ def only_read(graph: fx.Graph) -> set[fx.Node]:
     return set(owners.values()) - returned - possibly_written(graph, owners)
 
 
+def section_of(transfer: Transfer, shared: set[fx.Node]) -> tuple[str, bool]:
+    """Its dtype, and whether it is copied out of the buffer."""
+    return str(value_of(transfer.node).dtype).removeprefix("torch."), transfer.node not in shared
+
+
 def pack(
     group: list[Transfer], shared: set[fx.Node], sizes: SizeNodes, are_ready: bool, may_upload: bool
 ) -> None:
-    def section(transfer: Transfer) -> tuple[str, bool]:
-        return str(value_of(transfer.node).dtype).removeprefix("torch."), transfer.node not in shared
-
+    section = functools.partial(section_of, shared=shared)
     first, device = min(transfer.node for transfer in group), group[0].device
     is_download = group[0].direction == "download"
     # Looked up again, since an earlier merge may have replaced a source.

@@ -84,9 +84,10 @@ def test_an_overlapped_download_is_pinned_only_where_eagers_is():
     "dtype", [torch.uint16, torch.uint32, torch.uint64, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2], ids=str
 )
 def test_many_small_tensors_of_a_rare_dtype_go_up_and_down(dtype):
-    batch = [torch.full((24,), index, dtype=torch.uint8) for index in range(40)]
-    uploaded = compiled(lambda batch: [t.cuda() for t in batch], None)([t.view(dtype) for t in batch])
-    downloaded = compiled(lambda batch: [t.cpu() for t in batch], None)(uploaded)
+    batch = [torch.full((24,), index, dtype=torch.uint8) for index in range(8)]
+    options = {"fxpasses.always_coalesce": True}
+    uploaded = compiled(lambda batch: [t.cuda() for t in batch], options)([t.view(dtype) for t in batch])
+    downloaded = compiled(lambda batch: [t.cpu() for t in batch], options)(uploaded)
     torch.testing.assert_close([t.view(torch.uint8) for t in downloaded], batch)
 
 

@@ -4,7 +4,7 @@ import warnings
 import pytest
 import torch
 from late_streams import assert_right_when_late, copy_streams, delay, leaving_no_copy_in_flight, seeds
-from transfer_programs import PROGRAMS, arguments, assert_matches_eager
+from transfer_programs import PROGRAMS, arguments, assert_matches_eager, forced
 
 import fxpasses
 from fxpasses.card.environment import current_mode
@@ -23,10 +23,10 @@ def assert_right(compiled, function, late_streams=(), calls=2):
     assert_right_when_late(compiled, function, functools.partial(arguments, function, 8), late_streams, calls)
 
 
-@pytest.mark.parametrize("options", [None, OVERLAPPED], ids=["in-order", "overlapped"])
+@pytest.mark.parametrize("is_forced", [False, True], ids=["in-order", "overlapped"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_matches_eager_whichever_stream_is_late(name, options):
-    function = PROGRAMS[name]
+def test_matches_eager_whichever_stream_is_late(name, is_forced):
+    function, options = PROGRAMS[name], forced(name) if is_forced else None
     compiled = torch.compile(function, backend="fxpasses", fullgraph=True, options=options)
     assert_right(compiled, function)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -94,7 +94,7 @@ def test_the_virtual_gpu_leaves_the_real_one_alone():
 def test_calls_queued_far_ahead_are_right(name):
     function = PROGRAMS[name]
     profile = fxpasses.analysis.DeviceProfile(staging_chunk_bytes=100)
-    options = OVERLAPPED | {"fxpasses.inputs_are_ready": True, "fxpasses.profile": profile}
+    options = forced(name) | {"fxpasses.inputs_are_ready": True, "fxpasses.profile": profile}
     compiled = torch.compile(function, backend="fxpasses", fullgraph=True, options=options)
     batches = [arguments(function, seed=next(seeds)) for _ in range(12)]
     compiled(*arguments(function))

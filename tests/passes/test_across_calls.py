@@ -134,6 +134,7 @@ def test_under_reduce_overhead_an_overlapped_graph_is_not_captured(gpu, monkeypa
             f"torch._inductor.output_code.{name_in_torch}", lambda *args: pytest.fail("captured")
         )
     function = programs.PROGRAMS[name]
-    program = fxpasses.emit(function, *arguments(function), options=OVERLAPPED | {"triton.cudagraphs": True})
+    options = programs.forced(name) | {"triton.cudagraphs": True}
+    program = fxpasses.emit(function, *arguments(function), options=options)
     assert_matches_eager(program, function)
     assert gpu.hazards == []

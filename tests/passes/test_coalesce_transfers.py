@@ -11,6 +11,7 @@ from fxpasses.testing import assert_unchanged, capture, op_names
 
 pytestmark = pytest.mark.inductor
 DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.uint8, torch.bool)
+ALWAYS = {"fxpasses.always_coalesce": True}
 
 
 def total(features):
@@ -39,7 +40,7 @@ def test_fifty_uploads_become_one_with_no_more_launches(gpu, pin):
 
 
 def test_one_program_serves_other_lengths(gpu):
-    program, batch = fxpasses.emit(total, features(15), dynamic=True), features(15, longer=6)
+    program, batch = fxpasses.emit(total, features(15), dynamic=True, options=ALWAYS), features(15, longer=6)
     result, copies = copies_of(gpu, program, batch)
     assert copies == ["upload"]
     torch.testing.assert_close(result, total(batch))
@@ -50,7 +51,7 @@ def test_one_program_serves_other_lengths(gpu):
 )
 def test_mixed_layouts_travel_as_one_copy_and_keep_their_strides_and_own_storage(gpu, name):
     function = programs.PROGRAMS[name]
-    program = fxpasses.emit(function, *arguments(function))
+    program = fxpasses.emit(function, *arguments(function), options=ALWAYS)
     results, copies = copies_of(gpu, program, *arguments(function))
     assert len(copies) == 1
     ours, eager = (torch.utils._pytree.tree_leaves(r) for r in (results, function(*arguments(function))))
@@ -64,7 +65,7 @@ def test_symbolic_permuted_tensors_are_packed(gpu):
     def transposed(batch):
         return [x.t().cuda() * 2 for x in batch]
 
-    program = fxpasses.emit(transposed, [torch.randn(3, 5) for _ in range(12)], dynamic=True)
+    program = fxpasses.emit(transposed, [torch.randn(3, 5) for _ in range(12)], dynamic=True, options=ALWAYS)
     batch = [torch.randn(7, 2) for _ in range(12)]
     torch.testing.assert_close(program(batch), transposed(batch))
     assert "pack" in steps(program.wrapper) and "host_kernel" not in steps(program.wrapper)
@@ -133,7 +134,7 @@ def test_a_cat_of_uploads_is_one_copy_and_no_kernel_at_any_size(gpu, name):
 )
 def test_pinned_sources_are_uploaded_in_order_and_not_waited_for_while_the_stream_is_busy(gpu, function):
     batch = [torch.rand(5).pin_memory() for _ in range(20)]
-    program = fxpasses.emit(function, batch)
+    program = fxpasses.emit(function, batch, options=ALWAYS)
     batch[0].copy_(torch.ones(5, device="cuda"), non_blocking=True)
     waits = len(gpu.host_waits)
     result, copies = copies_of(gpu, program, batch)
@@ -155,15 +156,25 @@ def test_a_few_or_large_copies_are_left_alone():
     assert "fxpasses::pack" not in op_names(module)
 
 
+def test_it_takes_more_tensors_to_pay_if_they_are_returned_or_of_several_dtypes():
+    def is_packed(function, batch):
+        return "fxpasses::pack" in op_names(coalesced(function, batch)[0])
+
+    alike = [torch.ones(4) for _ in range(26)]
+    assert is_packed(total, alike)
+    assert not is_packed(total, features(26))
+    assert not is_packed(lambda batch: [x.cuda(non_blocking=True) for x in batch], alike)
+
+
 def test_always_coalesce_merges_even_two():
     _, (remark,) = coalesced(total, features(2), always_coalesce=True)
     assert remark.applied and remark.message.startswith("merged 2 uploads")
 
 
 def test_a_group_stays_within_its_limit_and_a_second_run_changes_nothing():
-    module, remarks = coalesced(total, [torch.empty(25) for _ in range(48)], max_coalesced_bytes=1600)
-    assert [remark.message for remark in remarks] == ["merged 16 uploads of 1,600 bytes into one"] * 3
-    assert_unchanged(CoalesceTransfers(max_coalesced_bytes=1600), module)
+    module, remarks = coalesced(total, [torch.empty(25) for _ in range(96)], max_coalesced_bytes=3200)
+    assert [remark.message for remark in remarks] == ["merged 32 uploads of 3,200 bytes into one"] * 3
+    assert_unchanged(CoalesceTransfers(max_coalesced_bytes=3200), module)
 
 
 def test_a_download_that_needs_another_does_not_travel_with_it(gpu):

@@ -11,11 +11,11 @@ import torch
 
 from fxpasses.analysis.cost.cards import CARD_NAMES
 from fxpasses.analysis.cost.profile import DeviceProfile
-from fxpasses.passes.runtime.copies import start_transfer, wait_transfer
-from fxpasses.passes.runtime.packing import pack, unpack
+from fxpasses.passes.runtime.packing import pack
 from fxpasses.passes.runtime.staging import upload_in_chunks
 
 from .errors import CommandError
+from .host_times import measure_host_times
 
 
 def calibrate_to(path: Path, nbytes: int = 2**27, width: int = 4096, calls: int = 200) -> int:
@@ -67,41 +67,27 @@ def measure_profile(nbytes: int = 2**27, width: int = 4096, calls: int = 200) ->
     pinned, on_device = pageable.pin_memory(), pageable.to(gpu)
     tiny, tiny_on_device = pinned[:16], on_device[:16]
 
-    def aside() -> None:
-        wait_transfer(start_transfer(tiny, gpu, True, False, True, nbytes), tiny, False)
-
-    def packed(size: int, count: int) -> Callable[[], Any]:
-        sources = list(pageable[: size * count].split(size))
-
-        def run() -> None:
-            buffer = pack(sources, [count], gpu, False).to(gpu, non_blocking=True)
-            unpack(buffer, [size] * count, [count], ["uint8"], [False])
-
-        return run
-
     def upload(chunk: int) -> None:
         upload_in_chunks(on_device, pageable, chunk) if chunk else on_device.copy_(
             pageable, non_blocking=True
         )
 
-    packing_time, piece = _seconds(packed(16, 2), calls), nbytes // 2048
-    return DeviceProfile(
+    part = pageable[: nbytes // 32]
+    pieces = list(part.chunk(64))
+    chunk = min((0, nbytes // 32, nbytes // 8), key=lambda chunk: _seconds(lambda: upload(chunk)))
+    rates = DeviceProfile(
         link_bytes_per_second=nbytes / _seconds(lambda: on_device.copy_(pinned, non_blocking=True)),
         memory_bytes_per_second=2 * nbytes / _seconds(on_device.clone),
         half_flops=_flops(width, torch.bfloat16, "ieee"),
         tf32_flops=_flops(width, torch.float32, "tf32"),
         float_flops=_flops(width, torch.float32, "ieee"),
         copy_latency=_seconds(lambda: tiny_on_device.copy_(tiny, non_blocking=True), calls),
-        launch_time=_seconds(lambda: pageable[:16].to(gpu, non_blocking=True), calls),
-        copy_stream_time=_seconds(aside, calls),
-        packing_time=packing_time,
-        packed_tensor_time=max(_seconds(packed(15, 256)) - packing_time, 0) / 256,
-        packed_bytes_per_second=piece * 64 / _seconds(packed(piece, 64)),
+        packed_bytes_per_second=part.nbytes / _seconds(lambda: pack(pieces, [len(pieces)], gpu, False)),
         pageable_bytes_per_second=nbytes / _seconds(lambda: on_device.copy_(pageable)),
-        staging_chunk_bytes=min(
-            (0, nbytes // 32, nbytes // 8), key=lambda chunk: _seconds(lambda: upload(chunk))
-        ),
+        staging_chunk_bytes=chunk,
+        chunked_bytes_per_second=nbytes / _seconds(lambda: upload(chunk)),
     )
+    return dataclasses.replace(rates, **measure_host_times(calls))
 
 
 def _flops(width: int, dtype: torch.dtype, precision: str) -> float:
