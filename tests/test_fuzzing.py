@@ -21,6 +21,13 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "an input that is written to while it is downloaded into another": case(
+        "p0.copy_((p0.cuda(ASYNC) + d0) % 5, ASYNC); p1.copy_(d0, ASYNC); d0[0] = 2"
+    ),
+    "a product that is written to while it is downloaded into an input": case(
+        "t = d1 @ p0.cuda(ASYNC); p1.copy_(t, ASYNC); t[d0[0, :2].long()] = d1[0]; u = t @ d0; fuzzed.negate_(t)",
+        "t u",
+    ),
     "a copy of a pinned download that another download fills": case(
         "a = d0.to('cpu', ASYNC); u = h0.cuda(); t = torch.empty_like(a).copy_(a); t.copy_(d1, ASYNC)", "t u"
     ),

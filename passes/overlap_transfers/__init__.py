@@ -38,7 +38,7 @@ from fxpasses.passes.infra.torch_internals import callers_results, inductor_conf
 from .prefetching import with_early_starts
 from .releasing import releases
 from .verdict import outlook, reason_to_decline
-from .write_backs import split, write_backs_in
+from .write_backs import protect_sources, split, write_backs_in
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,7 @@ class OverlapTransfers(Pass):
                     split(write_back)
                 remarks = list(self._overlap(graph))
             if any(transfer.on_copy_stream for transfer in transfers_in(graph)):
+                protect_sources(graph)
                 yield from remarks
                 return
             snapshot.restore()

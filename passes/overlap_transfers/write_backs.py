@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import Start, TransferInto, Wait, WaitOnHost
-from fxpasses.analysis.graph.aliases import is_view, storage_owners
+from fxpasses.analysis.dialect import KeepAlive, Start, TransferInto, Wait, WaitOnHost
+from fxpasses.analysis.graph.aliases import is_view, reinplaced_into, storage_owners
 from fxpasses.analysis.graph.nodes import tensor_of, tensors_of, value_of
 from fxpasses.analysis.graph.transfers import writes_back_a_transfer
 from fxpasses.analysis.shapes.layout import traced_layout
@@ -42,6 +42,15 @@ def split(write_back: WriteBack) -> None:
     insert(Wait(start, copy.source, on_host=False), before=copy.node)
     for node in (write_back.epilogue, *copy.node.users, copy.node):
         node.graph.erase_node(node)
+
+
+def protect_sources(graph: fx.Graph) -> None:
+    """Inductor takes a wait with no reader for an unused view, and would write to its source before it."""
+    owners = storage_owners(graph)
+    overwritten = {owners[base] for base in map(reinplaced_into, graph.nodes) if base}
+    for wait in Wait.all_in(graph):
+        if not wait.node.users and owners[wait.source] in overwritten:
+            insert(KeepAlive(wait.source), before=wait.node.next, like=wait.node)
 
 
 def _write_back_at(copy: TransferInto) -> WriteBack | None:
