@@ -354,6 +354,9 @@ def verdict(case, compile_with):
         for size, found in wrong.items():
             # Where Inductor returns an input in place of its copy, the caller's hazards follow from that.
             is_ours = found[0] == "hazards" and ours[size].aliasing == eager[size].aliasing
+            # Hazards are checked first. Those that eager has too are no fault, though stock may have fewer.
+            if found[0] not in ("hazards", "running"):
+                ours[size].hazards.clear()
             if is_ours or size not in stock or _difference(ours[size], stock[size]):
                 return found
         return "as stock", found[1]

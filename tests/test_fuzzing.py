@@ -21,11 +21,15 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "a returned part of a transposed copy that was made beside a side stream": case(
+        ON_THE_SIDE.format("a = d1 + 1", "u = d0.t().contiguous()") + "; t = u[:2, 1:4]", "t a"
+    ),
     "an input that is written to while it is downloaded into another": case(
         "p0.copy_((p0.cuda(ASYNC) + d0) % 5, ASYNC); p1.copy_(d0, ASYNC); d0[0] = 2"
     ),
     "a product that is written to while it is downloaded into an input": case(
-        "t = d1 @ p0.cuda(ASYNC); p1.copy_(t, ASYNC); t[d0[0, :2].long()] = d1[0]; u = t @ d0; fuzzed.negate_(t)",
+        "t = d1 @ p0.cuda(ASYNC); p1.copy_(t, ASYNC); t[d0[0, :2].long()] = d1[0]; "
+        "u = t @ d0; fuzzed.negate_(t)",
         "t u",
     ),
     "a copy of a pinned download that another download fills": case(
@@ -310,3 +314,8 @@ def test_only_stocks_very_own_wrong_value_is_excused(stocks_error, expected):
         return lambda *args: [result + error for result in function(*args)]
 
     assert verdict(case("t = d1 * 2", "t"), wrongly)[0] == expected
+
+
+def test_stocks_wrong_value_is_excused_beside_a_copy_that_only_stock_makes_blocking():
+    program = case("h1.copy_(p1); fuzzed.negate_(p1); t = torch.empty_like(d1).copy_(p0, ASYNC)", "t")
+    assert verdict(program, emitted)[0] in ("as stock", "matches")

@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import fx
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 from fxpasses.analysis.dialect import EnterStream, Sync
+from fxpasses.analysis.graph.nodes import value_of
+from fxpasses.analysis.torch_internals import expression_of
 from fxpasses.passes.infra.ordering import HELD_IN_PLACE
 
 from . import patches
+from .node_facts import is_dense, is_returned
 
 
 class Chain:
@@ -57,9 +61,10 @@ class Chain:
     @contextmanager
     def link(self, graph: Any, blocks_the_host: bool) -> Iterator[None]:
         """Adds the operation that is lowered in the block."""
-        for value in tree_leaves(list(graph.env.values())) if self.is_strict else ():
-            if isinstance(value, ir.TensorBox):
-                _settle(value)
+        for node, values in list(graph.env.items()) if self.is_strict else ():
+            for value in tree_leaves(values):
+                if isinstance(value, ir.TensorBox):
+                    _settle(value, node)
         while self._unrealized and self._unrealized[0] < graph.current_node:
             if isinstance(value := graph.env.get(self._unrealized.popleft()), ir.TensorBox):
                 value.realize()
@@ -122,10 +127,15 @@ def storage_box(tensor: Any) -> Any:
     return tensor.data.unwrap_view() if isinstance(tensor.data, ir.BaseView) else tensor.data
 
 
-def _settle(value: Any) -> None:
+def _settle(value: Any, node: fx.Node) -> None:
     """Or its reader would compute it, or a later `cat` would hand it memory, on another stream."""
     value.realize()
     storage = storage_box(value)
     buffer = storage.data if isinstance(storage, ir.StorageBox) else storage
     if isinstance(buffer, ir.Buffer) and isinstance(buffer.layout, ir.FlexibleLayout):
-        buffer.decide_layout()
+        # Inductor would copy a returned view of a buffer whose strides it has chosen itself.
+        is_the_nodes_buffer = value is V.graph.env[node] and storage is value.data
+        if is_the_nodes_buffer and is_returned(node) and is_dense(node):
+            buffer.freeze_layout_with_exact_strides([*map(expression_of, value_of(node).stride())])
+        else:
+            buffer.decide_layout()

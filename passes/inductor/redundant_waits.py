@@ -71,7 +71,8 @@ def _step_of(node: Any) -> _Step:
         return _copy_step(operation, operation.inputs[0], is_blocking=not operation.constant_args[0])
     if getattr(operation, "op_overload", None) is TransferInto.op:
         non_blocking, awaited = operation.constant_args[:2]
-        return _copy_step(*operation.inputs, is_blocking=awaited or not non_blocking)
+        target, source = operation.inputs
+        return _copy_step(target, source, is_blocking=awaited or not non_blocking)
     if isinstance(operation, ir.ExternKernel) and not isinstance(operation, ir.ExternKernelOut):
         return None
     accesses = (access for access in node.read_writes.reads_and_writes() if not isinstance(access, WeakDep))

@@ -24,9 +24,7 @@ from fxpasses.analysis.dialect import (
     WaitIfPinned,
     WaitOnHost,
 )
-from fxpasses.analysis.graph.aliases import storage_owners
-from fxpasses.analysis.graph.effects import written_by
-from fxpasses.analysis.graph.nodes import op_name, value_of
+from fxpasses.analysis.graph.nodes import value_of
 from fxpasses.analysis.graph.transfers import is_host_wait
 from fxpasses.analysis.shapes.layout import traced_layout
 from fxpasses.analysis.torch_internals import expression_of
@@ -34,16 +32,12 @@ from fxpasses.passes import host_sync
 
 from . import patches
 from .cuda_graphs import upload_into_graph_inputs
+from .node_facts import is_dense, is_overwritten, is_returned
 from .ordering import call_directly, call_in_order, storage_box, writes_python
 from .redundant_waits import leave_out_if_redundant
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
 _sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
-# For each graph, the nodes whose memory it writes to.
-_overwritten: WeakKeyDictionary[fx.Graph, set[str]] = WeakKeyDictionary()
-# And those whose memory it returns.
-_returned: WeakKeyDictionary[fx.Graph, set[str]] = WeakKeyDictionary()
-_USERS_KERNEL = "triton_kernel_wrapper_mutation"
 
 
 def _in_the_strides_of(node: fx.Node, tensor: Any) -> Any:
@@ -128,7 +122,7 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
     upload_into_graph_inputs(V.graph)
     if non_blocking and isinstance(target.data.data, ir.DeviceCopy):
         read: Any = target.data.data.inputs[0]
-        if _is_returned(V.graph.current_node.all_input_nodes[0]):
+        if is_returned(V.graph.current_node.all_input_nodes[0]):
             # Inductor has just pinned it, and the caller may overwrite it at once.
             getattr(V.graph.try_get_buffer(read.get_name()), "layout", read.get_layout()).is_pinned = False
         _keep_from_reuse(read)
@@ -145,14 +139,6 @@ def _write_download(download: Any, layout: Any, non_blocking: bool, wrapper: Any
     wrapper.codegen_device_copy(download.inputs[0].codegen_reference(), name, non_blocking)
 
 
-def _is_returned(node: fx.Node) -> bool:
-    if node.graph not in _returned:
-        owners = storage_owners(node.graph)
-        results = {owners[result] for result in node.graph.output_node().all_input_nodes}
-        _returned[node.graph] = {each.name for each, owner in owners.items() if owner in results}
-    return node.name in _returned[node.graph]
-
-
 def _call_copy(op: Any, source: Any, *arguments: Any) -> Any:
     source = ir.ExternKernel.realize_input(_packed(source))
     _keep_from_reuse(source)
@@ -165,22 +151,8 @@ def _call_copy(op: Any, source: Any, *arguments: Any) -> Any:
 
 def _keep_under_its_alias(target: Any) -> None:
     """Once a wait's result is written to, Inductor forgets that it shares the target's memory."""
-    node = V.graph.current_node
-    if node.graph not in _overwritten:
-        _overwritten[node.graph] = _names_of_overwritten(node.graph)
-    if node.name in _overwritten[node.graph]:
+    if is_overwritten(V.graph.current_node):
         V.graph.never_reuse_buffers.add(target.get_name())
-
-
-def _names_of_overwritten(graph: fx.Graph) -> set[str]:
-    """Narrower than `possibly_written`: a weight that a custom op only reads must still be freed."""
-    owners = storage_owners(graph)
-    written = {
-        owners[target]
-        for node in graph.nodes
-        for target in (node.all_input_nodes if op_name(node) == _USERS_KERNEL else written_by(node))
-    }
-    return {node.name for node in graph.nodes if owners[node] in written}
 
 
 def own_allocation(target: Any) -> None:
@@ -231,9 +203,9 @@ def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool, 
     is_flexible = isinstance(target.data, ir.StorageBox) and isinstance(
         target.get_layout(), ir.FlexibleLayout
     )
-    if is_flexible and _is_dense(copy.target):
+    if is_flexible and is_dense(copy.target):
         _in_the_strides_of(copy.target, target)
-    if _is_dense(copy.source):
+    if is_dense(copy.source):
         source = _in_the_strides_of(copy.source, source)
     source = ir.ExternKernel.realize_input(source)
     _keep_from_reuse(source)
@@ -241,10 +213,6 @@ def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool, 
     # Inductor would compute what still reads the old values only after it has placed the op.
     V.graph.mark_buffer_mutated(target.get_name())
     call_in_order(TransferInto.op, target, source, non_blocking, awaited)
-
-
-def _is_dense(node: fx.Node) -> bool:
-    return bool((layout := traced_layout(value_of(node))) and layout.dense)
 
 
 def _pack(op: Any, sources: list[Any], *layout: Any) -> Any:

@@ -20,7 +20,7 @@ from fxpasses.passes.infra.switches import config
 FEW, MANY = 4, 24
 
 
-def measure_host_times(rounds: int = 200) -> dict[str, float]:
+def measure_host_times(rounds: int = 200) -> dict[str, Any]:
     """By the names of `DeviceProfile`'s fields. Each layer is an upload and a matmul."""
     packing, overlapping = CoalesceTransfers(always_coalesce=True), OverlapTransfers(always_overlap=True)
     steps = {
