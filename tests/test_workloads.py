@@ -10,13 +10,13 @@ from benchmarks import feature_ingest, harness, round_trip, streamed_weights, tr
 BY_HAND = ["streamed-weights", "streamed-weights-training", "round-trip", "feature-ingest", "training-loop"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def overlapped(monkeypatch):
     monkeypatch.setattr(fxpasses.passes.overlap_transfers, "reason_to_decline", lambda *plans: None)
 
 
 @pytest.mark.parametrize("name", BY_HAND)
-def test_every_variant_matches_eager_with_no_hazard(gpu, name):
+def test_every_variant_matches_eager_with_no_hazard(gpu, overlapped, name):
     workload = worker.WORKLOADS[name](256)
     assert workload.variants.keys() >= {"eager", "stock", "fxpasses", "by hand"}
     harness.check_results(workload)
@@ -51,7 +51,7 @@ def test_a_result_left_over_from_the_call_before_fails(gpu):
         lambda: training_loop.example(256),
     ],
 )
-def test_no_more_launches_than_stock(gpu, example):
+def test_no_more_launches_than_stock(gpu, overlapped, example):
     made = example()
     ours = fxpasses.emit(made.function, *made.args)
     stock = fxpasses.emit(made.function, *made.args, pipeline=fxpasses.Pipeline([]))

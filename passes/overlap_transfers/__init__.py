@@ -1,5 +1,6 @@
 """The pass that runs copies beside compute."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -154,15 +155,17 @@ class OverlapTransfers(Pass):
     ) -> str | None:
         """Gives the reason to decline. Where only pinned inputs gain, the run picks the stream for each."""
         after = steps_of(order, costs)
-        pinned, pageable = (
-            outlook(before, after, self.profile, is_pageable) for is_pageable in (False, True)
+        # That promise is of use only to a caller who queues one call behind another.
+        outlook_of = functools.partial(
+            outlook, before, profile=self.profile, are_calls_queued=self.inputs_are_ready
         )
+        pinned, pageable = (outlook_of(after, is_pageable=is_pageable) for is_pageable in (False, True))
         if pageable.may_lose and not pinned.may_lose:
             for transfer in transfers:
                 start = Start.of(transfer.node)
                 if start.into or (start.is_upload and not (start.pin or is_packed(start.source))):
                     start.update(only_if_pinned=True)
-            pageable = outlook(before, steps_of(order, costs), self.profile, is_pageable=True)
+            pageable = outlook_of(steps_of(order, costs), is_pageable=True)
         return reason_to_decline(pinned, pageable)
 
     def _barrier_remarks(self, graph: fx.Graph, transfers: list[Transfer]) -> Iterator[Remark]:

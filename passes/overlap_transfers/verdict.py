@@ -37,12 +37,16 @@ class Outlook(NamedTuple):
         return self.worst.speedup < _MOST_LOSS
 
 
-def outlook(before: list[Step], after: list[Step], profile: DeviceProfile, is_pageable: bool) -> Outlook:
+def outlook(
+    before: list[Step], after: list[Step], profile: DeviceProfile, is_pageable: bool, are_calls_queued: bool
+) -> Outlook:
+    """Unless the calls are known to be queued behind each other, a call on an idle GPU counts too."""
+
     def compared(conditions: Conditions) -> list[Comparison]:
         conditions = conditions._replace(is_pageable=is_pageable)
-        return list(
-            map(Comparison, *(seconds_per_call(steps, profile, conditions) for steps in (before, after)))
-        )
+        times = (seconds_per_call(steps, profile, conditions) for steps in (before, after))
+        idle, queued = map(Comparison, *times)
+        return [queued] if are_calls_queued else [idle, queued]
 
     adverse = (each for conditions in _ADVERSE for each in compared(conditions))
     best = max(compared(_HOPEFUL), key=_speedup)
