@@ -21,6 +21,12 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "an upload of a clone of a pinned input that was written to in part": case(
+        "p1[0] = 2; t = p1.clone(); d1[1:3].copy_(t[:2], ASYNC)"
+    ),
+    "an upload of an input that was filled from such an input": case(
+        "p1[0] = 2; p0.copy_(p1); t = p0.cuda(ASYNC)", "t"
+    ),
     "a returned part of a transposed copy that was made beside a side stream": case(
         ON_THE_SIDE.format("a = d1 + 1", "u = d0.t().contiguous()") + "; t = u[:2, 1:4]", "t a"
     ),

@@ -25,6 +25,8 @@ class UnsplitTransfer(Op, name="transfer", returns="Tensor", fake=fake_moved, is
     _: KW_ONLY
     # No caller gets hold of the host's side: the program made the source, or does not return the result.
     is_private: bool = False
+    # An upload of an input that the program has written to. Only that input may be read after the call.
+    is_of_a_written_input: bool = False
     # An upload that a parameter is multiplied by, and that is thus no weight.
     is_batch: bool = False
     # It only tells backward's upload from forward's, which the partitioner would merge.
@@ -40,6 +42,7 @@ class TransferInto(Op, name="transfer_", is_traced_by_autograd=True):
     awaited: bool
     _: KW_ONLY
     is_private: bool = False
+    is_of_a_written_input: bool = False
 
     @classmethod
     def match(cls, node: fx.Node) -> Self | None:

@@ -4,6 +4,10 @@ Before autograd the program's order is known, so each copy is marked with what i
 Inductor has dropped dead code and no-op copies, the marks are settled against what is left.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
 from torch import fx
 
 from fxpasses.analysis.cuda_rules import needs_a_host_temporary
@@ -20,6 +24,7 @@ from fxpasses.analysis.shapes.strides import compiled_layout
 from .callers_work import note_callers_work, wait_before_autograds_clones
 
 _PRIVATE_NOTE = "fxpasses_private"
+_Copy = UnsplitTransfer | TransferInto
 
 
 def is_done_with_its_source(spelling: Spelling) -> bool:
@@ -75,7 +80,7 @@ def note_guarantees(graph: fx.Graph, lowered: list[fx.Node], stage: Stage) -> No
         node, source = copy.node, owners[copy.source]
         is_upload = not value_of(copy.source).is_cuda
         if is_upload and (source.op.startswith("call_") or first_writes.get(source, node) < node):
-            copy.update(is_private=True)
+            copy.update(is_private=True, is_of_a_written_input=not source.op.startswith("call_"))
         must_land = copy.awaited or blocking.may_follow(node)
         overwrites = last_writes if must_land else last_fills
         if is_upload and overwrites.get(source, node) > node:
@@ -131,18 +136,30 @@ def settle_guarantees(graph: fx.Graph) -> None:
     copies = list(filter(None, map(_async_copy_at, graph.nodes)))
     if not copies:
         return
-    owners = storage_owners(graph)
-    for copy in copies:
-        # Inductor has dropped the copy that the program made of an input, which its caller may overwrite.
-        if copy.is_private and value_of(copy.source).is_cpu and owners[copy.source].op == "placeholder":
-            copy.update(non_blocking=False)
+    for copy in _uploads_that_now_read_another_input(graph, copies):
+        copy.update(non_blocking=False)
     blocking = BlockingOps(graph, is_in_program_order=False)
     for copy in copies:
         if blocking.one_needs(copy.node):
             copy.update(awaited=False)
 
 
-def _async_copy_at(node: fx.Node) -> UnsplitTransfer | TransferInto | None:
+def _uploads_that_now_read_another_input(graph: fx.Graph, copies: list[_Copy]) -> Iterator[_Copy]:
+    """Inductor has dropped the copy that the program made of an input, which its caller may overwrite."""
+    owners, homes = storage_owners(graph), storage_owners(graph, once_reinplaced=True)
+    # For each value, the inputs that end up with it. It may be computed in the memory of any that is written.
+    receivers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
+    for write_back in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        receivers[owners[write_back.all_input_nodes[-1]]].add(owners[write_back])
+    written = set().union(*receivers.values())
+    for copy in (copy for copy in copies if copy.is_private and value_of(copy.source).is_cpu):
+        value, home = owners[copy.source], homes[copy.source]
+        is_its_own_input = copy.is_of_a_written_input and receivers[value] == {home}
+        if value.op == "placeholder" or (home in written and not is_its_own_input):
+            yield copy
+
+
+def _async_copy_at(node: fx.Node) -> _Copy | None:
     copy = (UnsplitTransfer.match(node) if transfer_at(node) else None) or TransferInto.match(node)
     return copy if copy and copy.non_blocking else None
 

@@ -194,6 +194,14 @@ def test_a_blocking_copy_that_may_be_empty_stands_in_for_no_wait(gpu):
     assert gpu.hazards == [] and "wait_on_host" in steps(program.wrapper)
 
 
+def test_a_staging_buffer_that_was_just_written_is_still_uploaded_async(gpu):
+    def staged(p, h):
+        p[:2] = h[:2]
+        return p.to("cuda", non_blocking=True) * 2
+
+    assert copies_of(gpu, emitted(staged), arguments(staged))[1] == [("upload", False)]
+
+
 def test_an_upload_in_place_is_broadcast_on_the_gpu(gpu):
     function = programs.upload_broadcast_in_place
     program, (d, h) = emitted(function), arguments(function)
