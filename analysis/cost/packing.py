@@ -4,7 +4,13 @@ A profile gives it for tensors of one dtype whose readers take views. The other 
 by the calls into torch that they make, in shares that were timed on the simulated card.
 """
 
+import math
 from collections.abc import Sequence
+
+import torch
+
+from fxpasses.analysis.graph.transfers import hinted_bytes
+from fxpasses.analysis.torch_internals import size_hint
 
 from .profile import DeviceProfile
 
@@ -12,13 +18,14 @@ from .profile import DeviceProfile
 _JOIN, _SECTION, _COPYING_OUT = 0.3, 0.3, 0.25
 # Of `launch_time`, for each tensor that gets storage of its own.
 _ALLOCATION = 0.3
-# Along any but the first dimension, a `cat` copies each tensor row by row.
-_STRIDED = 2
+# A `cat` copies each tensor row by row, and starting a row takes as long as copying this many bytes.
+_BYTES_FOR_A_ROW = 32
 
 
-def time_to_join(profile: DeviceProfile, tensors: int, nbytes: int, dim: int) -> float:
-    copying = profile.time_to_pack(tensors, nbytes) - profile.packing_time
-    return _JOIN * profile.packing_time + copying * (_STRIDED if dim else 1)
+def time_to_join(profile: DeviceProfile, tensors: int, result: torch.Tensor, dim: int) -> float:
+    rows = tensors * math.prod(map(size_hint, result.shape[:dim]))
+    packing = profile.time_to_pack(tensors, hinted_bytes(result) + rows * _BYTES_FOR_A_ROW)
+    return packing - (1 - _JOIN) * profile.packing_time
 
 
 def time_for_sections(profile: DeviceProfile, counts: Sequence[int], copied: Sequence[bool]) -> float:

@@ -132,7 +132,7 @@ def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) ->
     elif is_wait(node):
         yield Timeline._finish, node, argument(node, 0, "target"), own, is_host_wait(node)
     elif join := Join.match(node):
-        seconds = time_to_join(profile, len(join.sources), hinted_bytes(value_of(node)), join.dim)
+        seconds = time_to_join(profile, len(join.sources), value_of(node), join.dim)
         yield Timeline._work_on_host, node, seconds
     elif unpack := Unpack.match(node):
         yield Timeline._spend, time_for_sections(profile, unpack.counts, unpack.copied)

@@ -126,8 +126,7 @@ class CoalesceTransfers(Pass):
                 join(cat, uploads, self.inputs_are_ready, may_upload)
 
     def _joining_pays(self, cat: fx.Node, uploads: list[Transfer]) -> bool:
-        nbytes = sum(upload.nbytes for upload in uploads)
-        seconds = time_to_join(self.profile, len(uploads), nbytes, dim_of(cat))
+        seconds = time_to_join(self.profile, len(uploads), value_of(cat), dim_of(cat))
         return self._pays(uploads, seconds, launches_of(cat) * self.profile.triton_launch_time)
 
     def _packing_pays(self, group: list[Transfer], shared: set[fx.Node]) -> bool:

@@ -166,6 +166,15 @@ def test_it_takes_more_tensors_to_pay_if_they_are_returned_or_of_several_dtypes(
     assert not is_packed(lambda batch: [x.cuda(non_blocking=True) for x in batch], alike)
 
 
+@pytest.mark.parametrize(("dim", "is_joined"), [(0, True), (1, False)])
+def test_long_vectors_are_not_interleaved_on_the_host(dim, is_joined):
+    def stacked(batch):
+        return torch.stack([x.cuda(non_blocking=True) for x in batch], dim)
+
+    module, _ = coalesced(stacked, [torch.empty(4000) for _ in range(12)])
+    assert ("fxpasses::join" in op_names(module)) == is_joined
+
+
 def test_always_coalesce_merges_even_two():
     _, (remark,) = coalesced(total, features(2), always_coalesce=True)
     assert remark.applied and remark.message.startswith("merged 2 uploads")
