@@ -21,6 +21,13 @@ def case(program, results="", **settings):
 
 
 FOUND = {
+    "an input that a download fills, that is uploaded and then written to": case(
+        "h0.copy_(d0, ASYNC); t = d1.double(); t.copy_(h1, ASYNC); d1.copy_((d1 + h0.cuda()) % 5); "
+        "h0.add_(1); u = t.long().abs().flatten().bincount().sum() % 5"
+    ),
+    "an input that a custom op and a download write to, and that is then uploaded": case(
+        "fuzzed.negate_(p1); p1[1:3].copy_(d0[:2], ASYNC); t = d0.cpu(); d1.copy_(p1, ASYNC)"
+    ),
     "an upload of a clone of a pinned input that was written to in part": case(
         "p1[0] = 2; t = p1.clone(); d1[1:3].copy_(t[:2], ASYNC)"
     ),

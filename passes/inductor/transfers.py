@@ -33,7 +33,7 @@ from fxpasses.passes import host_sync
 from . import patches
 from .cuda_graphs import upload_into_graph_inputs
 from .node_facts import is_dense, is_overwritten, is_returned
-from .ordering import call_directly, call_in_order, storage_box, writes_python
+from .ordering import call_directly, call_in_order, chain_of, storage_box, writes_python
 from .redundant_waits import leave_out_if_redundant
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
@@ -174,6 +174,13 @@ def _wait(target: Any, source: Any, on_host: bool) -> Any:
 def _wait_on_host(target: Any, device: torch.device) -> Any:
     waited = call_in_order(WaitOnHost.op, target, device, blocks_the_host=True)
     leave_out_if_redundant(device)
+    if target.get_name() in V.graph.mutated_buffers:
+        # Inductor loses track of an alias of a buffer that has been written to, so this counts as a write.
+        wait = chain_of(V.graph).last_link
+        wait.mutation_outputs.append(
+            ir.MutationOutput(ir.NoneLayout(device=target.get_device()), target, wait)
+        )
+        return target
     _keep_under_its_alias(target)
     is_ours = target.get_name() in _sources.get(V.graph, ())
     if is_ours or isinstance(V.graph.try_get_buffer(target.get_name()), ir.DeviceCopy):
