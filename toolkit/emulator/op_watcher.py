@@ -104,6 +104,8 @@ class OpWatcher(TorchDispatchMode):
 
     def _run(self, op: Any, behaviour: _Behaviour, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         machine, thread = self.machine, self.machine.thread
+        if op is aten.copy_.default and args[0] is args[1]:
+            return op(*args, **kwargs)  # torch returns at once, and touches no element
         if op is aten.copy_.default and machine.device_of(args[0]) != machine.device_of(args[1]):
             result = op(args[0], args[1])
             self.engine.copy(args[0], args[1], bool(args[2] if len(args) > 2 else kwargs.get("non_blocking")))
