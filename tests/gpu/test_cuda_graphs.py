@@ -34,7 +34,7 @@ def an_upload_that_the_host_waits_for(p, h):
 
 
 def packed_uploads(h1, h2):
-    return sum(row.to("cuda", non_blocking=True).cos() for row in (*h1, *h2, *h1[:, 1:], *h2[:, 1:]))
+    return sum(row.to("cuda", non_blocking=True).cos() for row in (*h1, *h2) * 2)
 
 
 def an_upload_on_both_sides_of_host_work(p):
