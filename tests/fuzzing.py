@@ -226,6 +226,9 @@ def random_case(seed):
         # Stock then writes all of the input back, which is among the limits.
         if "negate_" in text and not target.numel():
             return "pass"
+        # Eager skips a tensor's copy onto itself and Inductor makes it, which is among the limits.
+        if target is source and re.match(rf"{x}\.copy_\({y}[,)]", text):
+            return "pass"
         may_overlap = not target.is_contiguous() and target.untyped_storage() is source.untyped_storage()
         return "pass" if may_overlap and re.search(rf"[(=] ?{y}\b", text) else text
 
