@@ -85,9 +85,11 @@ class CoalesceTransfers(Pass):
         joined = {upload.node for uploads in cats.values() for upload in uploads}
         packs, shared = [], only_read(graph) if groups else set()
         for group in ([t for t in group if t.node not in joined] for group in groups):
-            if len(group) > 1 and self._packing_pays(group, shared):
+            if len(group) < 2:
+                continue
+            if self._packing_pays(group, shared):
                 packs.append(group)
-            elif len(group) > 1:
+            else:
                 yield self.declined(
                     group[0].node,
                     f"packing {len(group)} small copies would not pay",
@@ -106,14 +108,18 @@ class CoalesceTransfers(Pass):
             yield self.declined(fixed, *MAY_ALIAS)
             return
         with host_sync.keeping_callers_work_finished(graph):
-            yield from self._merge(graph, packs, cats)
+            yield from self._merge(graph, packs, cats, shared)
 
     def _merge(
-        self, graph: fx.Graph, packs: list[list[Transfer]], cats: dict[fx.Node, list[Transfer]]
+        self,
+        graph: fx.Graph,
+        packs: list[list[Transfer]],
+        cats: dict[fx.Node, list[Transfer]],
+        shared: set[fx.Node],
     ) -> Iterator[Remark]:
         groups = [*packs, *cats.values()]
         reorder(graph, _with_groups_together(graph, groups))
-        owners, shared, sizes = storage_owners(graph), only_read(graph), SizeNodes(graph)
+        owners, sizes = storage_owners(graph), SizeNodes(graph)
         sources = (owners[t.source] for group in groups for t in group if t.direction == "upload")
         may_upload = host_sync.no_upload_is_awaited(graph) and all(s.op == "placeholder" for s in sources)
         for group in groups:

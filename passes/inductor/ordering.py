@@ -31,10 +31,13 @@ class Chain:
     def __init__(self, graph: Any) -> None:
         self.is_strict = any(node.target in (Sync.op, EnterStream.op) for node in graph.module.graph.nodes)
         self.last_link: Any = None
-        self._last: str | None = None
         self._seen = 0
         self._unrealized = deque(node for node in graph.module.graph.nodes if node.meta.get(HELD_IN_PLACE))
         self._long_kernels: set[str] = set()
+
+    @property
+    def _last(self) -> str | None:
+        return None if self.last_link is None else self.last_link.get_name()
 
     def _is_long(self, operation: Any) -> bool:
         return isinstance(operation, ir.ComputedBuffer) and operation.get_name() in self._long_kernels
@@ -81,7 +84,7 @@ class Chain:
             devices = (operation.get_device() for operation in reversed(graph.operations))
             link.layout = ir.NoneLayout(device=next(filter(None, devices), None))
         graph.additional_buffer_deps[link.get_operation_name()].update(filter(None, (*earlier, self._last)))
-        self.last_link, self._last, self._seen = link, link.get_name(), len(graph.operations)
+        self.last_link, self._seen = link, len(graph.operations)
 
 
 _chains: WeakKeyDictionary[Any, Chain] = WeakKeyDictionary()
