@@ -8,7 +8,9 @@ from fxpasses.card.environment import current_mode
 @pytest.fixture(autouse=True)
 def strict_and_seeded():
     torch.manual_seed(0)
-    with fxpasses.config.patch(strict=True, disable=False):
+    # torch turns this on where CI is set. A test must not pass only because it is run elsewhere.
+    checks_schemas = torch._functorch.config.patch(error_on_custom_op_aliasing=True)
+    with fxpasses.config.patch(strict=True, disable=False), checks_schemas:
         yield
 
 

@@ -81,7 +81,7 @@ class Start(Op, name="start_transfer", returns="Tensor", fake=fake_moved):
     throttles: bool = False
     # A download whose result is not pinned, though it runs on a copy stream.
     pageable: bool = False
-    # A host input that a download fills, in place of a new tensor. It has the result's layout.
+    # A host input with the result's layout, which a download fills. The result is then left unwritten.
     into: fx.Node | None = None
     # If the host's side turns out to be pageable, the copy stays on the caller's stream.
     only_if_pinned: bool = False
@@ -118,6 +118,8 @@ class Wait(Op, name="wait_transfer", returns="Tensor(a)", fake=fake_alias, has_s
             yield f"its target {self.target.name} is no start of a copy"
         elif start.source is not self.source:
             yield f"it holds {self.source.name}, and its copy reads {start.source.name}"
+        elif start.into and self.node.users:
+            yield f"its result is read, and its copy fills {start.into.name} instead"
 
 
 def _remember_origin(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Any) -> None:

@@ -3,6 +3,8 @@
 Every buffer belongs to the caller's stream, and a copy stream uses it only from a start to its wait.
 So no `record_stream` is needed, and the allocator keeps one pool. Only an upload that runs ahead of
 the caller's earlier work takes its block from the copy stream.
+
+A start's result never shares an argument's memory: its schema says so, and AOTAutograd checks that.
 """
 
 import torch
@@ -30,7 +32,9 @@ def start_transfer(
     only_if_pinned: bool = False,
 ) -> torch.Tensor:
     if only_if_pinned and 0 < source.nbytes <= budget and not (source if into is None else into).is_pinned():
-        target = torch.empty_like(source, device=device) if into is None else into.copy_(source).detach()
+        target = torch.empty_like(source, device=device)
+        if into is not None:
+            into.copy_(source)
         in_flight.by_target[id(target)] = PlainCopy(target, source)
         return target
     if device.type == "cpu":
@@ -40,7 +44,7 @@ def start_transfer(
         in_flight.thread.is_new_call = True
     if not source.is_cpu:
         # `pack` and `join` upload their sources themselves when the host may not read them yet.
-        target = source.detach()
+        target = source.clone()
         CopyInFlight(target, source, caller, chunk).issued_on(caller)
         return target
     may_run_ahead = run_ahead and source.nbytes <= budget and (run_ahead == ALWAYS or not source.is_pinned())
@@ -84,9 +88,7 @@ def _start_download(
     pageable: bool,
     into: torch.Tensor | None,
 ) -> torch.Tensor:
-    target = (
-        torch.empty_like(source, device=_HOST, pin_memory=pin or is_async) if into is None else into.detach()
-    )
+    target = torch.empty_like(source, device=_HOST, pin_memory=into is None and (pin or is_async))
     caller = torch.accelerator.current_stream(source.get_device())
     copy = CopyInFlight(target, source, caller, 0, is_async)
     if copy_stream:

@@ -84,7 +84,7 @@ class CopyInFlight:
         self._ahead.write_backs.append(self)
 
     def issue(self, target: torch.Tensor) -> None:
-        stream = self._stream
+        stream, target = self._stream, target if self.filled is None else self.filled
         for download in self._ahead.write_backs:
             if download._done and download.filled is not None and overlap(self._source, download.filled):
                 stream.wait_event(download._done)

@@ -64,6 +64,22 @@ def test_a_wait_for_a_copy_that_never_started_is_an_error():
         Wait.op(torch.ones(2), torch.ones(2), False)
 
 
+@pytest.mark.parametrize("only_if_pinned", [False, True])
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_download_into_an_input_returns_no_alias_of_it(gpu, pin, only_if_pinned):
+    source, host = torch.ones(4).cuda(), torch.zeros(4, pin_memory=pin)
+    plan = {"copy_stream": True, "budget": 64, "into": host, "only_if_pinned": only_if_pinned}
+    started = Start.op(source, host.device, True, False, **plan)
+    Wait.op(started, source, True)
+    assert not started.is_set_to(host) and host.tolist() == [1] * 4
+
+
+def test_the_start_of_a_buffer_that_is_uploaded_already_returns_no_alias_of_it(gpu):
+    packed = torch.ones(4).cuda()
+    uploaded = Wait.op(Start.op(packed, packed.device, True, False), packed, False)
+    assert not uploaded.is_set_to(packed) and uploaded.tolist() == [1] * 4
+
+
 @pytest.mark.parametrize("stage", ["pre_grad", "post_grad"])
 def test_an_inserted_call_gets_its_fake_value(stage):
     graph = capture(torch.sin, torch.ones(2, 3), stage=stage).graph

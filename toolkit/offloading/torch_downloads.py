@@ -29,10 +29,11 @@ def start(gradient: torch.Tensor, into: torch.Tensor | None = None) -> torch.Ten
     at_the_end_of_backward(finish)
     target = copies.start_transfer(gradient, torch.device("cpu"), True, False, copy_stream=True, into=into)
     _held.append((target, gradient))
-    _targets.add(target.untyped_storage().data_ptr())
+    filled = target if into is None else into
+    _targets.add(filled.untyped_storage().data_ptr())
     if len(_held) > _MOST_HELD:
         copies.wait_transfer(*_held.popleft(), on_host=False)
-    return target
+    return filled
 
 
 def finish() -> None:
