@@ -25,10 +25,14 @@ def test_an_old_path_gives_the_very_same_objects():
     from fxpasses.analysis.prover.queries import statically_known
     from fxpasses.passes import ops
     from fxpasses.passes.base import Pass
-    from fxpasses.virtual.gpu import VirtualGpu
+    from fxpasses.virtual.gpu import VirtualGpu, virtual_gpu
 
     assert statically_known is fxpasses.analysis.statically_known
-    assert (Pass, VirtualGpu) == (fxpasses.passes.Pass, fxpasses.VirtualGpu)
+    assert (Pass, VirtualGpu, virtual_gpu) == (
+        fxpasses.passes.Pass,
+        fxpasses.VirtualGpu,
+        fxpasses.virtual_gpu,
+    )
     assert ops.start_transfer is torch.ops.fxpasses.start_transfer.default
 
 

@@ -79,7 +79,7 @@ NEW_PATHS = {
     "virtual.cards": "emulator.cards",
     "virtual.copies": "emulator.copies",
     "virtual.cuda_results": "emulator.cuda_results",
-    "virtual.gpu": "emulator.gpu",
+    "virtual.gpu": "moved.gpu",
     "virtual.machine": "emulator.machine",
     "virtual.op_watcher": "emulator.op_watcher",
     "virtual.streams": "emulator.streams",
