@@ -273,6 +273,12 @@ FOUND = {
     "a filled input, uploaded": case(
         "p1.copy_(d1); t = p1.to('cuda', ASYNC) + 1", "p1 t", always_overlap=False
     ),
+    "a download into an input, beside two that the host reads": case(
+        "p0.copy_(1 - p0.cuda()); t = d1[:, ::2].cpu(); "
+        "u = torch.cat([t.to('cuda', ASYNC), h0.to('cuda', ASYNC)], 1).cpu()",
+        "u",
+        max_prefetch_bytes=0,
+    ),
 }
 if torch.__version__ < "2.12":
     # Stock moves the pinned tensor's constructor to the GPU, and fails.

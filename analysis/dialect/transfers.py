@@ -118,8 +118,6 @@ class Wait(Op, name="wait_transfer", returns="Tensor(a)", fake=fake_alias, has_s
             yield f"its target {self.target.name} is no start of a copy"
         elif start.source is not self.source:
             yield f"it holds {self.source.name}, and its copy reads {start.source.name}"
-        elif start.into and self.node.users:
-            yield f"its result is read, and its copy fills {start.into.name} instead"
 
 
 def _remember_origin(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Any) -> None:
