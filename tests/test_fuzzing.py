@@ -279,6 +279,11 @@ FOUND = {
         "u",
         max_prefetch_bytes=0,
     ),
+    "a write to a tensor that was packed with two bytes of another dtype": case(
+        "a = d0.sum().to('cpu', torch.float16); t = d1 + 1; b = t.cpu(); b.copy_(a); t[1:3].copy_(b[:2])",
+        "t",
+        always_coalesce=True,
+    ),
 }
 if torch.__version__ < "2.12":
     # Stock moves the pinned tensor's constructor to the GPU, and fails.

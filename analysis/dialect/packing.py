@@ -13,9 +13,17 @@ from .op import Op, Sizes, Tensor, Viewed
 ALIGNMENT = 16
 
 
+def buffer_bytes(tensors: int, payload_bytes: Any) -> Any:
+    """Enough for any padding, with only one rounding, since the sizes may be symbolic.
+
+    Some of torch's ops take a tensor only if its storage holds a whole number of its elements.
+    """
+    return (payload_bytes // ALIGNMENT + tensors) * ALIGNMENT
+
+
 def _fake_pack(sources: list[torch.Tensor], *rest: Any) -> torch.Tensor:
-    nbytes = torch.sym_sum([source.numel() * source.itemsize + ALIGNMENT for source in sources])
-    return sources[0].new_empty(nbytes, dtype=torch.uint8)
+    payload_bytes = torch.sym_sum([source.numel() * source.itemsize for source in sources])
+    return sources[0].new_empty(buffer_bytes(len(sources), payload_bytes), dtype=torch.uint8)
 
 
 def _fake_unpack(

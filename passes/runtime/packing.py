@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxpasses.analysis.dialect.packing import ALIGNMENT
+from fxpasses.analysis.dialect.packing import ALIGNMENT, buffer_bytes
 
 from . import streams
 
@@ -92,10 +92,10 @@ def pack(
     on_host, sizes = sources[0].is_cpu, tuple(map(torch.Tensor.numel, sources))
     itemsizes = tuple(sources[end - 1].itemsize for end in itertools.accumulate(counts))
     sections = _sections(sizes, tuple(counts), itemsizes)
-    # A bound with no rounding in it, so that it is a plain sum where the sizes are symbolic.
-    nbytes = ALIGNMENT * len(sizes) + sum(
+    payload_bytes = sum(
         sum(sizes[section.members]) * itemsize for section, itemsize in zip(sections, itemsizes, strict=True)
     )
+    nbytes = buffer_bytes(len(sizes), payload_bytes)
     uploads_each = on_host and _must_upload_each(sources, gpu, are_ready, may_upload)
     stays_on_host = on_host and not uploads_each
     buffer = torch.empty(
