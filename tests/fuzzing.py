@@ -389,6 +389,12 @@ def verdict_on_a_gpu(case):
         except Exception as error:
             return _failure(error)
 
+    def seen_after_the_first_size(run, late):
+        """As ours has been called: the code that torch makes for one size may be wrong for the next."""
+        with contextlib.suppress(Exception):
+            run(*arguments(SIZES[0], case.trained))
+        return seen(run, late)
+
     def difference(actual, expected):
         if isinstance(actual, str) or isinstance(expected, str):
             return None if actual == expected else ("running", str(actual))
@@ -402,8 +408,9 @@ def verdict_on_a_gpu(case):
             seed = next(late_streams.seeds)
             actual = seen(ours, late)
             if found := difference(actual, seen(function)):
-                if isinstance(stocks := seen(stock, late), str) and stocks != actual:
-                    stocks = seen(stock_without_streams, late)
+                see = seen if size == SIZES[0] else seen_after_the_first_size
+                if isinstance(stocks := see(stock, late), str) and stocks != actual:
+                    stocks = see(stock_without_streams, late)
                 if difference(actual, stocks):
                     return found
                 excuse = found[1]
