@@ -371,29 +371,27 @@ def verdict_on_a_gpu(case):
         if isinstance(reason := _eager_outcomes(case), str):
             return "invalid", reason
     torch.compiler.reset()
-    function, excuse = case.function(), None
-    offloaded = case.function(is_offloaded=True)
+    function, offloaded = case.function(), case.function(is_offloaded=True)
     options = {"triton.cudagraphs": case.cuda_graphs}
-    ours = torch.compile(
-        offloaded, backend="fxpasses", dynamic=case.dynamic, options=options | case.options()
-    )
-    stock = torch.compile(function, dynamic=case.dynamic, options=options)
-    stock_without_streams = torch.compile(case.without_streams().function(), dynamic=case.dynamic)
     streams = [torch.cuda.current_stream(), offloaded.__globals__["side"], *late_streams.copy_streams()]
+    calls = []
+    for size in SIZES[: 1 + case.dynamic]:
+        make_arguments = functools.partial(arguments, size, case.trained)
+        needs_a_wait = late_streams.what_needs_a_wait(lambda: case.as_called(case.function()), make_arguments)
+        for late in [(), *([stream] for stream in streams)]:
+            calls.append((functools.partial(make_arguments, next(late_streams.seeds)), needs_a_wait, late))
 
-    def seen(run, late=()):
+    def seen(run, make_arguments, needs_a_wait, late=()):
         try:
-            return late_streams.seen_by_the_caller(
-                case.as_called(run), make_arguments(seed), needs_a_wait, late
-            )
+            return late_streams.seen_by_the_caller(case.as_called(run), make_arguments(), needs_a_wait, late)
         except Exception as error:
             return _failure(error)
 
-    def seen_after_the_first_size(run, late):
-        """As ours has been called: the code that torch makes for one size may be wrong for the next."""
-        with contextlib.suppress(Exception):
-            run(*arguments(SIZES[0], case.trained))
-        return seen(run, late)
+    def seen_from_stock(function, options):
+        """All the calls, since torch may fail only at a second size, or when it records a CUDA graph."""
+        torch.compiler.reset()
+        stock = torch.compile(function, dynamic=case.dynamic, options=options)
+        return [seen(stock, *call) for call in calls]
 
     def difference(actual, expected):
         if isinstance(actual, str) or isinstance(expected, str):
@@ -401,20 +399,23 @@ def verdict_on_a_gpu(case):
         found = late_streams.difference(actual, expected, tolerance=1e-2)
         return found and ("values", found)
 
-    for size in SIZES[: 1 + case.dynamic]:
-        make_arguments = functools.partial(arguments, size, case.trained)
-        needs_a_wait = late_streams.what_needs_a_wait(lambda: case.as_called(case.function()), make_arguments)
-        for late in [(), *([stream] for stream in streams)]:
-            seed = next(late_streams.seeds)
-            actual = seen(ours, late)
-            if found := difference(actual, seen(function)):
-                see = seen if size == SIZES[0] else seen_after_the_first_size
-                if isinstance(stocks := see(stock, late), str) and stocks != actual:
-                    stocks = see(stock_without_streams, late)
-                if difference(actual, stocks):
-                    return found
-                excuse = found[1]
-    return ("as stock", excuse) if excuse else ("matches", "")
+    ours = torch.compile(
+        offloaded, backend="fxpasses", dynamic=case.dynamic, options=options | case.options()
+    )
+    wrong = {}
+    for index, (make_arguments, needs_a_wait, late) in enumerate(calls):
+        actual = seen(ours, make_arguments, needs_a_wait, late)
+        if found := difference(actual, seen(function, make_arguments, needs_a_wait)):
+            wrong[index] = actual, found
+    if not wrong:
+        return "matches", ""
+    stock = seen_from_stock(function, options)
+    without_streams = functools.cache(lambda: seen_from_stock(case.without_streams().function(), {}))
+    for index, (actual, found) in wrong.items():
+        fails_otherwise = isinstance(stock[index], str) and stock[index] != actual
+        if difference(actual, without_streams()[index] if fails_otherwise else stock[index]):
+            return found
+    return "as stock", found[1]
 
 
 def shrunk(case, judge):
