@@ -387,10 +387,10 @@ def verdict_on_a_gpu(case):
         except Exception as error:
             return _failure(error)
 
-    def seen_from_stock(function, options):
+    def seen_from_stock(function, **settings):
         """All the calls, since torch may fail only at a second size, or when it records a CUDA graph."""
         torch.compiler.reset()
-        stock = torch.compile(function, dynamic=case.dynamic, options=options)
+        stock = torch.compile(function, dynamic=case.dynamic, **settings)
         return [seen(stock, *call) for call in calls]
 
     def difference(actual, expected):
@@ -409,11 +409,17 @@ def verdict_on_a_gpu(case):
             wrong[index] = actual, found
     if not wrong:
         return "matches", ""
-    stock = seen_from_stock(function, options)
-    without_streams = functools.cache(lambda: seen_from_stock(case.without_streams().function(), {}))
+    stock = seen_from_stock(function, options=options)
+
+    @functools.cache
+    def second_opinion():
+        """For what stock cannot trace: without the streams, and with our fake `pin_memory` but no pass."""
+        plain = case.without_streams().function()
+        return seen_from_stock(plain, backend="fxpasses", options=options | {"fxpasses.pipeline": []})
+
     for index, (actual, found) in wrong.items():
         fails_otherwise = isinstance(stock[index], str) and stock[index] != actual
-        if difference(actual, without_streams()[index] if fails_otherwise else stock[index]):
+        if difference(actual, second_opinion()[index] if fails_otherwise else stock[index]):
             return found
     return "as stock", found[1]
 
