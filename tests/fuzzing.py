@@ -106,12 +106,14 @@ def seeds(default):
     return range(*map(int, os.environ.get("FXPASSES_TEST_SEEDS", str(default)).split(":")))
 
 
-def arguments(size, trained=(), seed=0):
+def arguments(size, trained=(), seed=0, skipped_rows=0):
     generator = torch.Generator().manual_seed(size + 100 * seed)
     values = (torch.randint(5, (size, size), generator=generator).float() for _ in INPUTS)
+    values = (torch.nn.functional.pad(value, (0, 0, skipped_rows, 0)) for value in values)
     placed = (
         {"h": v.clone, "p": v.pin_memory, "d": v.cuda}[n[0]]() for n, v in zip(INPUTS, values, strict=True)
     )
+    placed = (value[skipped_rows:].detach() for value in placed) if skipped_rows else placed
     made = [value.requires_grad_(name in trained) for name, value in zip(INPUTS, placed, strict=True)]
     torch.cuda.synchronize()
     return made
@@ -152,8 +154,13 @@ class Case:
     max_weight_bytes: int | None = None
     # Only on a GPU or the card, since the virtual GPU has none.
     cuda_graphs: bool = False
+    # Each input starts this far into its storage.
+    skipped_rows: int = 0
     # For each size, which results are pageable in eager, whose call is the first.
     _pageable: dict = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def arguments(self, size, seed=0):
+        return arguments(size, self.trained, seed, self.skipped_rows)
 
     def function(self, is_offloaded=False):
         body = "\n".join([*self.statements, f"return [{', '.join(self.results)}]"]).replace("\n", "\n    ")
@@ -260,7 +267,10 @@ def random_case(seed):
     flags = rng.random() < 0.25, rng.random() < 0.75, rng.random() < 0.4
     budget = rng.choice([2**30, 2**30, 300, 0])
     choices = rng.random() < 0.3, rng.random() < 0.4, rng.choice([None, 0, 200])
-    return Case(statements, results, trained, *flags, budget, *choices, weight_budget, rng.random() < 0.15)
+    cuda_graphs, skipped_rows = rng.random() < 0.15, 2 if rng.random() < 0.15 else 0
+    return Case(
+        statements, results, trained, *flags, budget, *choices, weight_budget, cuda_graphs, skipped_rows
+    )
 
 
 def assert_lowerable(graph):
@@ -295,7 +305,7 @@ def _is_torchs_failure(outcome):
 
 
 def _outcome(function, case, size):
-    outcome = outcome_of(case.as_called(function), arguments(size, case.trained), INPUTS)
+    outcome = outcome_of(case.as_called(function), case.arguments(size), INPUTS)
     # AOTAutograd gives zeros where eager gives no gradient.
     outcome.gradients = {label: g for label, g in outcome.gradients.items() if g is not None and g.any()}
     return outcome
@@ -306,9 +316,7 @@ def _compiled_outcomes(case, function, compile_with, pipeline):
     outcomes, compiled = {}, None
     for size in SIZES[: 1 + case.dynamic]:
         try:
-            compiled = compiled or compile_with(
-                function, arguments(size, case.trained), pipeline, case.dynamic
-            )
+            compiled = compiled or compile_with(function, case.arguments(size), pipeline, case.dynamic)
             outcomes[size] = _outcome(compiled, case, size)
         except OtherInputsError:
             continue
@@ -376,7 +384,7 @@ def verdict_on_a_gpu(case):
     streams = [torch.cuda.current_stream(), offloaded.__globals__["side"], *late_streams.copy_streams()]
     calls = []
     for size in SIZES[: 1 + case.dynamic]:
-        make_arguments = functools.partial(arguments, size, case.trained)
+        make_arguments = functools.partial(case.arguments, size)
         needs_a_wait = late_streams.what_needs_a_wait(lambda: case.as_called(case.function()), make_arguments)
         for late in [(), *([stream] for stream in streams)]:
             calls.append((functools.partial(make_arguments, next(late_streams.seeds)), needs_a_wait, late))
@@ -442,6 +450,7 @@ def shrunk(case, judge):
         {"max_activation_bytes": None},
         {"max_weight_bytes": None},
         {"cuda_graphs": False},
+        {"skipped_rows": 0},
     ):
         smaller = replace(case, **change)
         case = smaller if smaller != case and judge(smaller)[0] == check else case

@@ -284,6 +284,9 @@ FOUND = {
         "t",
         always_coalesce=True,
     ),
+    "a download into a part of an input that starts inside its storage": case(
+        "p0[1:3].copy_(d0[:2], ASYNC)", skipped_rows=2
+    ),
 }
 if torch.__version__ < "2.12":
     # Stock moves the pinned tensor's constructor to the GPU, and fails.

@@ -10,12 +10,13 @@ from torch import fx
 
 from fxpasses.analysis.cuda_rules import needs_a_host_temporary
 from fxpasses.analysis.dialect import KeepAlive, TransferInto, UnsplitTransfer
-from fxpasses.analysis.graph.aliases import storage_owners
+from fxpasses.analysis.graph.aliases import storage_owners, viewed_by
 from fxpasses.analysis.graph.effects import written_by
 from fxpasses.analysis.graph.nodes import Stage, argument, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.graph.spellings import Spelling, spelling_at
 from fxpasses.analysis.graph.transfers import direction_between, transfer_at
 from fxpasses.analysis.graph.user_streams import Streams, uses_streams
+from fxpasses.analysis.shapes.overlap import view_key
 from fxpasses.analysis.shapes.prover import all_of, statically_known
 from fxpasses.analysis.shapes.strides import compiled_layout
 from fxpasses.passes import host_sync
@@ -163,6 +164,7 @@ def _lower_copy_into(spelling: Spelling) -> None:
         spelling.source_value.requires_grad
         or spelling.result_value.requires_grad
         or _converts_on_the_host(spelling)
+        or _is_part_of_an_offset_tensor(target)
     ):
         _lower_through_a_temporary(spelling)
     else:
@@ -175,6 +177,15 @@ def _converts_on_the_host(spelling: Spelling) -> bool:
     """Whether eager would broadcast, cast or reorder an upload's source, which the GPU does far sooner."""
     target, source = spelling.result_value, spelling.source_value
     return target.is_cuda and needs_a_host_temporary(target, source, True, spelling.non_blocking) is True
+
+
+def _is_part_of_an_offset_tensor(target: fx.Node) -> bool:
+    """AOTAutograd has a custom op write to the wrong part of a base that does not start its storage."""
+    base = target
+    while viewed := viewed_by(base):
+        base = viewed
+    whole = value_of(base)
+    return view_key(value_of(target)) != view_key(whole) and not statically_known(whole.storage_offset() == 0)
 
 
 def _only_receives(target: fx.Node, spelling: Spelling) -> bool:

@@ -216,3 +216,21 @@ def test_an_earlier_blocking_copy_adds_no_wait(gpu):
     assert without_names(emitted(ids_first).wrapper) == without_names(
         emitted(ids_first, pipeline=STOCK).wrapper
     )
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("part", [slice(1, 3), (slice(None), 2), slice(None)], ids=str)
+@pytest.mark.parametrize(("here", "there"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_copy_fills_the_right_part_of_an_input_that_starts_inside_its_storage(
+    gpu, here, there, part, dynamic
+):
+    def fill(target, source):
+        target[part].copy_(source)
+
+    actual, expected = (torch.zeros(7, 4, device=here) for _ in range(2))
+    source = torch.ones(expected[2:][part].shape, device=there)
+    fxpasses.emit(fill, actual[2:], source, dynamic=dynamic)(actual[2:], source)
+    fill(expected[2:], source)
+    torch.testing.assert_close(actual, expected)
+    assert gpu.hazards == []
