@@ -46,6 +46,19 @@ def is_view(node: fx.Node) -> bool:
     return viewed_by(node) is not None and not written_by(node)
 
 
+def view_chain(node: fx.Node) -> list[fx.Node]:
+    """The node, what it views, and so on to the node that has the memory."""
+    chain = [node]
+    while (viewed := viewed_by(chain[-1])) is not None:
+        chain.append(viewed)
+    return chain
+
+
+def owner_of(node: fx.Node) -> fx.Node:
+    """For one node of a graph that is changing. Unlike `storage_owners`, it keeps aliased inputs apart."""
+    return view_chain(node)[-1]
+
+
 def reinplaced_into(node: fx.Node) -> fx.Node | None:
     """The value whose memory Inductor may take for this one, by making a functional op write in place."""
     is_item = node.target is operator.getitem

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.dialect import Start
-from fxpasses.analysis.graph.aliases import possibly_written, storage_owners, viewed_by
+from fxpasses.analysis.graph.aliases import owner_of, possibly_written, storage_owners, view_chain
 from fxpasses.analysis.graph.nodes import Stage, argument, value_of
 from fxpasses.analysis.graph.transfers import transfer_at
 from fxpasses.analysis.graph.user_streams import uses_streams
@@ -53,7 +53,7 @@ class ElideLayoutCopies(Pass):
         owners = storage_owners(graph)
         written = possibly_written(graph, owners)
         for copy in copies:
-            owner = _owner_of(argument(copy, 0, "self"))
+            owner = owner_of(argument(copy, 0, "self"))
             # The copy of a value that Inductor computes costs nothing: it writes the value that way.
             if not is_stored_as_traced(owner):
                 continue
@@ -74,7 +74,7 @@ class ElideLayoutCopies(Pass):
             replace(copy, source)
         elif takes_strided_input(copy):
             try:
-                relayout = Relayout(copy, _owner_of(source))
+                relayout = Relayout(copy, owner_of(source))
             except Loss as loss:
                 yield self.declined(
                     copy, f"the copy stays: {loss}", "store the source in the layout that is needed"
@@ -84,20 +84,9 @@ class ElideLayoutCopies(Pass):
                 relayout.apply()
 
 
-def _view_chain(node: fx.Node) -> list[fx.Node]:
-    chain = [node]
-    while (viewed := viewed_by(chain[-1])) is not None:
-        chain.append(viewed)
-    return chain
-
-
-def _owner_of(node: fx.Node) -> fx.Node:
-    return _view_chain(node)[-1]
-
-
 def _is_last_use_in_the_same_layout(copy: fx.Node) -> bool:
     """As after attention, whose result follows its query's layout. Nobody can tell the two apart."""
-    chain = _view_chain(argument(copy, 0, "self"))
+    chain = view_chain(argument(copy, 0, "self"))
     source, whole, made = (compiled_layout(node) for node in (chain[0], chain[-1], copy))
     return bool(
         chain[-1].op == "call_function"

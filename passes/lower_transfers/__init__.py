@@ -10,7 +10,7 @@ from torch import fx
 
 from fxpasses.analysis.cuda_rules import needs_a_host_temporary
 from fxpasses.analysis.dialect import KeepAlive, TransferInto, UnsplitTransfer
-from fxpasses.analysis.graph.aliases import storage_owners, viewed_by
+from fxpasses.analysis.graph.aliases import owner_of, storage_owners
 from fxpasses.analysis.graph.effects import written_by
 from fxpasses.analysis.graph.nodes import Stage, argument, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.graph.spellings import Spelling, spelling_at
@@ -181,10 +181,7 @@ def _converts_on_the_host(spelling: Spelling) -> bool:
 
 def _is_part_of_an_offset_tensor(target: fx.Node) -> bool:
     """AOTAutograd has a custom op write to the wrong part of a base that does not start its storage."""
-    base = target
-    while viewed := viewed_by(base):
-        base = viewed
-    whole = value_of(base)
+    whole = value_of(owner_of(target))
     return view_key(value_of(target)) != view_key(whole) and not statically_known(whole.storage_offset() == 0)
 
 
