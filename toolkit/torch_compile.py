@@ -12,6 +12,7 @@ from torch import fx
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass
 
+from fxpasses.passes.infra.switches import config
 from fxpasses.passes.runtime.graph_inputs import free_graph_inputs
 
 __all__ = ["inductor_config"]
@@ -118,12 +119,26 @@ def outermost_graphs() -> Iterator[list[fx.GraphModule]]:
 def guard_on_switches() -> None:
     """Makes the frame being compiled compile again when `fxpasses.config.disable` changes."""
     from torch._dynamo import symbolic_convert
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
 
-    if tracer := getattr(symbolic_convert.tls, "current_tx", None):
-        switches = AttrSource(tracer.import_source("fxpasses.passes.infra.switches"), "config")
-        install_guard(AttrSource(switches, "_disable").make_guard(GuardBuilder.EQUALS_MATCH))
+    if getattr(symbolic_convert.tls, "current_tx", None):
+        install_guard(
+            GlobalStateSource().make_guard(functools.partial(_match_switches, disable=config.disable))
+        )
+
+
+def _match_switches(builder: Any, guard: Any, disable: bool | frozenset[str]) -> None:
+    """A manager of globals holds its dict itself, so a call looks up nothing on the way to it."""
+    from torch._dynamo.guards import GuardManagerType
+
+    manager = builder.guard_manager.root.globals_dict_manager(
+        f_globals=config.disable_as_key,
+        source="fxpasses.config",
+        example_value=config.disable_as_key,
+        guard_manager_enum=GuardManagerType.GUARD_MANAGER,
+    )
+    manager.add_dict_contains_guard(True, disable, [f"fxpasses.config.disable == {disable!r}"], None)
 
 
 def graph_that_ddp_split() -> fx.Graph | None:

@@ -24,11 +24,13 @@ class Config:
     With `strict`, a pass that fails raises. `with config.patch(...)` sets either for a block.
     """
 
-    __slots__ = ("_disable", "_strict")
+    __slots__ = ("_disable", "_strict", "disable_as_key")
 
     def __init__(self) -> None:
         self._disable: bool | frozenset[str] = False
         self._strict = False
+        # Compiled frames guard on this: one lookup costs a call far less than a chain of attributes.
+        self.disable_as_key: dict[bool | frozenset[str], None] = {False: None}
 
     @property
     def strict(self) -> bool:
@@ -47,14 +49,17 @@ class Config:
 
     @disable.setter
     def disable(self, value: bool | int | str | Iterable[str] | None) -> None:
-        self._disable = _parse_disable(value, "fxpasses.config.disable")
+        before, self._disable = self._disable, _parse_disable(value, "fxpasses.config.disable")
+        if self._disable != before:
+            self.disable_as_key[self._disable] = None
+            self.disable_as_key.pop(before, None)
 
     def is_off(self, name: str) -> bool:
         is_disabled = self._disable if isinstance(self._disable, bool) else name in self._disable
         return is_disabled or missing_hook() is not None
 
     def read_environment(self) -> None:
-        self._disable = _parse_disable(os.environ.get("FXPASSES_DISABLE"), "FXPASSES_DISABLE")
+        self.disable = _parse_disable(os.environ.get("FXPASSES_DISABLE"), "FXPASSES_DISABLE")
 
     @contextmanager
     def patch(self, **settings: Any) -> Iterator[None]:
@@ -66,7 +71,7 @@ class Config:
                 setattr(self, name, value)
             yield
         finally:
-            self._disable, self.strict = before
+            self.disable, self.strict = before
 
 
 def _parse_disable(value: bool | int | str | Iterable[str] | None, setting: str) -> bool | frozenset[str]:

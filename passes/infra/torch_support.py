@@ -1,6 +1,7 @@
 """Whether this torch has the private hooks that the passes need. Without one they stand aside."""
 
 import functools
+import inspect
 import pkgutil
 import warnings
 
@@ -12,9 +13,10 @@ OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.16"
 # The rest of what the passes import from torch has stood since before the oldest tested release.
 HOOKS = {
     "torch": "_TorchCompileInductorWrapper",
+    "torch._C._dynamo.guards:GuardManager": "add_dict_contains_guard globals_dict_manager",
     "torch._dynamo.graph_bytecode_inputs": "get_external_object_by_index",
-    "torch._dynamo.guards": "GuardBuilder install_guard",
-    "torch._dynamo.source": "AttrSource",
+    "torch._dynamo.guards": "GuardManagerType install_guard",
+    "torch._dynamo.source": "GlobalStateSource",
     "torch._dynamo.symbolic_convert": "tls",
     "torch._guards:TracingContext": "fakify_first_call fw_metadata",
     "torch._inductor.compile_fx": "compile_fx",
@@ -42,8 +44,8 @@ def _has(owner: str, name: str) -> bool:
     except (ImportError, AttributeError):
         return False
     # An instance's attributes show only in the code that sets them.
-    set_in_init = vars(found)["__init__"].__code__.co_names if "__init__" in vars(found) else ()
-    return hasattr(found, name) or name in set_in_init
+    init = vars(found).get("__init__")
+    return hasattr(found, name) or (inspect.isfunction(init) and name in init.__code__.co_names)
 
 
 @functools.cache
