@@ -2,7 +2,8 @@
 
 `host_sync` cannot count on such a copy, since Inductor may move it or delete it. Here the order is final.
 A blocking copy has the host wait for the whole stream, so it stands in for a wait just behind it, and
-for an earlier one if the host only queues work on that stream in between.
+for an earlier one if the host only queues work on that stream in between. That may be the
+wait with which a blocking upload ends.
 """
 
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from torch._inductor.dependencies import WeakDep
 from torch._inductor.virtualized import V
 
 from fxpasses.analysis.dialect import TransferInto
+from fxpasses.analysis.graph.user_streams import uses_streams
 
 from . import patches
 from .ordering import chain_of, writes_python
@@ -29,18 +31,36 @@ _redundant: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 def leave_out_if_redundant(device: torch.device) -> None:
     """For the wait that has just been lowered."""
     graph, chain = V.graph, chain_of(V.graph)
-    if writes_python() and not chain.is_strict:
+    if writes_python():
         _waits.setdefault(graph, {})[chain.last_link.get_operation_name()] = device
         patches.wrap_method(chain.last_link, "codegen", _write_wait)
 
 
+def unblock_if_redundant(upload: Any) -> None:
+    """For a blocking upload. `host_sync` makes one of an async upload if the graph overwrites its source."""
+    if writes_python():
+        patches.wrap_method(upload, "codegen", _write_upload)
+
+
 def _write_wait(wait: Any, codegen: Any, wrapper: Any) -> None:
-    if V.graph not in _redundant:
-        _redundant[V.graph] = _find_redundant(V.graph.scheduler.nodes, _waits[V.graph])
-    if wait.get_operation_name() not in _redundant[V.graph]:
+    if not _is_redundant(wait):
         codegen(wrapper)
     elif wait.op_overload._schema.returns:
         wrapper.writeline(f"{wait.get_name()} = {wait.inputs[0].codegen_reference()}")
+
+
+def _write_upload(upload: Any, codegen: Any, wrapper: Any) -> None:
+    if upload.inputs[0].get_name() in V.graph.mutated_inputs and _is_redundant(upload):
+        upload.constant_args = (True,)
+    codegen(wrapper)
+
+
+def _is_redundant(operation: Any) -> bool:
+    graph = V.graph
+    if graph not in _redundant:
+        on_one_stream = [] if uses_streams(graph.module.graph) else graph.scheduler.nodes
+        _redundant[graph] = _find_redundant(on_one_stream, _waits.get(graph, {}))
+    return operation.get_operation_name() in _redundant[graph]
 
 
 def _find_redundant(nodes: list[Any], waits: dict[str, torch.device]) -> set[str]:
@@ -52,10 +72,10 @@ def _find_redundant(nodes: list[Any], waits: dict[str, torch.device]) -> set[str
             continue
         name = node.get_name()
         step: _Step = ("wait", waits[name]) if name in waits else _step_of(node)
-        pending = pending if step and pending and waits[pending[0]] == step[1] else []
+        pending = pending if step and previous and previous[1] == step[1] else []
         if step and step[0] == "blocks":
             redundant.update(pending)
-            pending = []
+            pending = [name]
         elif step and step[0] == "wait" and previous == ("blocks", step[1]):
             redundant.add(name)
             continue

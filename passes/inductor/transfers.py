@@ -34,7 +34,7 @@ from . import patches
 from .cuda_graphs import upload_into_graph_inputs
 from .node_facts import is_dense, is_overwritten, is_returned
 from .ordering import call_directly, call_in_order, chain_of, storage_box, writes_python
-from .redundant_waits import leave_out_if_redundant
+from .redundant_waits import leave_out_if_redundant, unblock_if_redundant
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
 _sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -126,6 +126,8 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
             # Inductor has just pinned it, and the caller may overwrite it at once.
             getattr(V.graph.try_get_buffer(read.get_name()), "layout", read.get_layout()).is_pinned = False
         _keep_from_reuse(read)
+    elif device.type != "cpu" and isinstance(target.data.data, ir.DeviceCopy):
+        unblock_if_redundant(target.data.data)
     return target
 
 

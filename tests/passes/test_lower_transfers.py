@@ -183,6 +183,26 @@ def test_a_blocking_copy_before_the_hosts_work_stands_in_for_its_waits(gpu, func
     assert gpu.hazards == []
 
 
+def overwritten_before_the_blocking_copy(p1, p2, d):
+    product = p1.to("cuda", non_blocking=True) @ d
+    torch.mm(p2, p2, out=p1)
+    return product, p1.cuda()
+
+
+@pytest.mark.parametrize(
+    ("function", "is_blocking"),
+    [
+        (programs.async_source_overwritten_after_a_blocking_copy, False),
+        (overwritten_before_the_blocking_copy, True),
+    ],
+)
+def test_an_upload_holds_the_host_only_if_nothing_else_does_before_its_source_is_overwritten(
+    gpu, function, is_blocking
+):
+    assert copies_of(gpu, emitted(function), arguments(function))[1][0] == ("upload", is_blocking)
+    assert gpu.hazards == []
+
+
 def test_a_blocking_copy_that_may_be_empty_stands_in_for_no_wait(gpu):
     def masked_last(p, d):
         product = d @ p.to("cuda", non_blocking=True)
