@@ -11,8 +11,11 @@ from torch import fx
 
 from fxpasses.analysis.counters import GATHERS, Age, Counters, bare_name
 from fxpasses.analysis.dialect import Checked, RaiseIf
+from fxpasses.analysis.graph.aliases import is_view
+from fxpasses.analysis.graph.effects import written_by
 from fxpasses.analysis.graph.nodes import Stage, argument, tensor_of, value_of
 from fxpasses.analysis.graph.source_lines import source_line
+from fxpasses.analysis.shapes.prover import statically_known
 from fxpasses.analysis.shapes.strides import is_pointwise
 from fxpasses.analysis.torch_module_state import is_read_besides_its_update
 
@@ -106,6 +109,7 @@ class CheckCounters(Pass):
         # Zero is a row that was never stamped, and what a kernel's unused lanes load.
         fails = call(aten.logical_and.default, is_ahead, call(aten.ne.Scalar, rows, 0))
         message = _printable(f"{failure}. Was the counter restored from the checkpoint?")
+        node = _last_of_its_size(node) if value_of(node).is_cpu else node
         readers = list(node.users)
         checked = insert(Checked(node, fails, message), before=node.next, like=age.node)
         for reader in readers:
@@ -123,6 +127,21 @@ def _rows_taken_from(age: Age) -> fx.Node | None:
         if others or tensor_of(node) is None or not is_pointwise(bare_name(node)):
             break
     return None
+
+
+def _last_of_its_size(node: fx.Node) -> fx.Node:
+    """The host stores what it checks. A row's decay is then worked out once, and not for each column."""
+    last = node
+    while [*node.users] == [node.next] and node.next.all_input_nodes == [node]:
+        node, result = node.next, tensor_of(node.next)
+        # Storing 16-bit floats would round them, and Inductor has no kernels for complex numbers.
+        if result is None or result.itemsize < 4 or result.is_complex() or written_by(node):
+            break
+        if is_pointwise(bare_name(node)):
+            last = node
+        elif not (is_view(node) and statically_known(result.numel() == value_of(last).numel())):
+            break
+    return last
 
 
 def _gather_like(gather: fx.Node, table: fx.Node, before: fx.Node) -> fx.Node:

@@ -9,6 +9,7 @@ from wrappers import launches, statements
 
 import fxpasses
 from benchmarks.lazy_decay import LazyEmbedding
+from fxpasses.analysis.graph.nodes import op_name
 from fxpasses.passes import CheckCounters, CounterWarning
 from fxpasses.testing import capture, op_names
 
@@ -57,6 +58,23 @@ def test_each_spelling_gets_one_check_that_can_fail(name):
     assert checked(program(*STAMPED[name]), stamp=5) == 1
     with pytest.raises(RuntimeError, match=r"args_1 > args_0: the stamps are ahead"):
         checked(program(*STAMPED[name]), stamp=7)
+
+
+@pytest.mark.parametrize(
+    ("decay", "stored"),
+    [
+        ("0.9 ** age[:, None]", "pow"),
+        ("0.9 ** age[:, None].expand(3, 8)", "sub"),
+        ("0.9**age + age", "sub"),
+        ("age * 1j", "sub"),
+    ],
+)
+def test_the_host_checks_the_last_value_that_has_one_element_for_each_row(decay, stored):
+    step = program("it += 1", "age = it - prev[ids]", f"age = {decay}", "prev[ids] = it")
+    module = capture(step, torch.tensor(5), torch.zeros(6, dtype=torch.long), IDS)
+    CheckCounters()(module)
+    (check,) = module.graph.find_nodes(op="call_function", target=torch.ops.fxpasses.checked.default)
+    assert op_name(check.args[0]) == stored
 
 
 @pytest.mark.parametrize(
