@@ -19,7 +19,7 @@ from fxpasses.testing import capture
 
 from .feature_ingest import DTYPES, features
 
-SIZES = (1_000, 10_000, 50_000)
+SIZES = (20, 100, 1_000, 10_000, 50_000)
 
 
 def _seconds(function: Callable[[], Any]) -> float:
@@ -141,12 +141,15 @@ def drawing_time() -> dict[str, Any]:
 def compile_time() -> dict[str, Any]:
     block, figures = _layer(), {}
     for size in SIZES:
-        graph = _repeated(block, size)
-        nodes = len(graph.nodes)
-        pipeline = _seconds(lambda: fxpasses.default_pipeline()(graph, "post_grad"))  # noqa: B023
+        samples = []
+        # One full garbage collection takes as long as the pipeline does on 500 nodes.
+        for _ in range(max(5_000 // size, 1)):
+            graph = _repeated(block, size)
+            nodes = len(graph.nodes)
+            samples.append(_seconds(lambda: fxpasses.default_pipeline()(graph, "post_grad")))  # noqa: B023
         analysis = _seconds(lambda: find_hazards(graph))  # noqa: B023
         figures[f"{size:,} nodes"] = {
-            "pipeline_ms_a_node": pipeline / nodes * 1e3,
+            "pipeline_ms_a_node": statistics.mean(samples) / nodes * 1e3,
             "hazard_analysis_s": analysis,
         }
     return {"kind": "measured", "description": "layers with host weights, after autograd", "figures": figures}

@@ -1,6 +1,5 @@
 """What tracing recorded about a graph and its nodes."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -66,6 +65,8 @@ def is_a_number(node: fx.Node) -> bool:
 
 
 def is_on_gpu(node: fx.Node) -> bool:
+    if isinstance(value := value_of(node), torch.Tensor):
+        return device_of(value).type == "cuda"
     return any(device_of(tensor).type == "cuda" for tensor in tensors_of(node))
 
 
@@ -82,18 +83,13 @@ def first_call(graph: fx.Graph) -> fx.Node:
 def op_name(node: fx.Node) -> str:
     """ "aten::add" for any overload of an operator, else the bare name of the function or method."""
     target = node.target
+    if isinstance(target, OpOverload):
+        return target._overloadpacket._qualified_op_name
     if node.op not in ("call_function", "call_method"):
         return ""
-    if isinstance(target, OpOverload):
-        return _name_of(target)
     if isinstance(target, OpOverloadPacket):
         return target._qualified_op_name
     return target if isinstance(target, str) else getattr(target, "__name__", "")
-
-
-@functools.cache
-def _name_of(op: OpOverload) -> str:
-    return op._schema.name
 
 
 def unwrapped(node: fx.Node) -> fx.Node:
