@@ -13,7 +13,7 @@ from fxpasses.analysis.graph.transfers import hinted_bytes, writes_back_a_transf
 from fxpasses.analysis.torch_internals import OpOverload, size_hint
 
 # Inductor's defaults: a value with several readers is stored if it reads more buffers than this, and a
-# `cat` of more inputs than this has a kernel for each.
+# `cat` of more inputs than this has a kernel for each, as has one of reductions.
 _MOST_READS_TO_REPEAT, _MOST_INPUTS_TO_FUSE = 4, 8
 # A reduction has a second kernel if it has fewer results than this, each from more elements than this.
 _MOST_RESULTS_TO_SPLIT, _LEAST_ELEMENTS_TO_SPLIT = 256, 8192
@@ -56,6 +56,8 @@ def fused_kernels(graph: fx.Graph) -> dict[fx.Node, Kernel]:
     # For each value, the bytes that computing it reads of each stored one.
     reads: dict[fx.Node, dict[fx.Node, int]] = {}
     last_reads: dict[fx.Node, int] = {}
+    # The values that a reduction has a part in, until they are stored.
+    reduced: set[fx.Node] = set()
     for node in graph.nodes:
         own = sum(map(hinted_bytes, tensors_of(node)))
         if node not in fusible and node not in views:
@@ -71,20 +73,27 @@ def fused_kernels(graph: fx.Graph) -> dict[fx.Node, Kernel]:
         is_write_back = node.target is torch.ops.aten.copy_.default
         is_costly = len(read) > (_MOST_READS_TO_REPEAT if len(node.users) > 1 else 2 * _MOST_INPUTS_TO_FUSE)
         is_split = node in fusible and _is_a_split_reduction(node)
-        must_be_stored = node in stored or is_write_back or is_costly or is_split or launches_of(node) > 1
-        if node in fusible and must_be_stored:
-            joins = launches_of(node) == 1 and not last_reads.keys().isdisjoint(read)
+        follows_a_reduction = not reduced.isdisjoint(node.all_input_nodes)
+        launches = launches_of(node, follows_a_reduction)
+        if node in fusible and (node in stored or is_write_back or is_costly or is_split or launches > 1):
+            joins = launches == 1 and not last_reads.keys().isdisjoint(read)
             new = sum(nbytes for buffer, nbytes in read.items() if not (joins and buffer in last_reads))
-            launches = 0 if joins else launches_of(node)
+            launches = 0 if joins else launches
             kernels[node] = Kernel(launches + 1 if is_split else launches, new + own)
             last_reads = last_reads if joins else {}
             last_reads |= read | {node: own}
             reads[node] = {node: own}
+        elif follows_a_reduction or _is_a_reduction(node):
+            reduced.add(node)
     return kernels
 
 
+def _is_a_reduction(node: fx.Node) -> bool:
+    return torch.Tag.reduction in getattr(node.target, "tags", ())
+
+
 def _is_a_split_reduction(node: fx.Node) -> bool:
-    if torch.Tag.reduction not in getattr(node.target, "tags", ()) or not is_on_gpu(node):
+    if not _is_a_reduction(node) or not is_on_gpu(node):
         return False
     elements, results = (size_hint(tensors_of(each)[0].numel()) for each in (node.all_input_nodes[0], node))
     return results < _MOST_RESULTS_TO_SPLIT and elements > results * _LEAST_ELEMENTS_TO_SPLIT
@@ -97,6 +106,8 @@ def can_fuse(node: fx.Node) -> bool:
     return op_name(node) != "prims::device_put" and not has_a_flop_formula(node) and bool(tensors_of(node))
 
 
-def launches_of(node: fx.Node) -> int:
+def launches_of(node: fx.Node, follows_a_reduction: bool = False) -> int:
+    if node.target is not torch.ops.aten.cat.default:
+        return 1
     inputs = len(node.all_input_nodes)
-    return inputs if node.target is torch.ops.aten.cat.default and inputs > _MOST_INPUTS_TO_FUSE else 1
+    return inputs if follows_a_reduction or inputs > _MOST_INPUTS_TO_FUSE else 1

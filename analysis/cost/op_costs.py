@@ -31,7 +31,7 @@ class Costs:
     def launch_time(self, node: fx.Node) -> float:
         """The host's, for a node that has a kernel time."""
         kernel = self._fused_kernels(node.graph).get(node)
-        return kernel.launches * self.profile.triton_launch_time if kernel else self.profile.launch_time
+        return self.profile.time_to_launch(kernel.launches) if kernel else self.profile.launch_time
 
     def host_kernel_time(self, node: fx.Node) -> float:
         kernel = self._fused_kernels(node.graph).get(node)

@@ -19,6 +19,8 @@ _UNDECLARED_VIEWS = {"aten::_unsafe_view", "inductor::_reinterpret_tensor"}
 
 def viewed_by(node: fx.Node) -> fx.Node | None:
     """The argument whose memory the node's result shares, as a view or by returning it."""
+    if node.op == "output":  # its fake value is that of the graph's results
+        return None
     first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
     if node.target is operator.getitem and first is not None and tensor_of(first) is None:
         if unwrapped(first) is not first:

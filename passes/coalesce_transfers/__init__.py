@@ -133,7 +133,7 @@ class CoalesceTransfers(Pass):
 
     def _joining_pays(self, cat: fx.Node, uploads: list[Transfer]) -> bool:
         seconds = time_to_join(self.profile, len(uploads), value_of(cat), dim_of(cat))
-        return self._pays(uploads, seconds, launches_of(cat) * self.profile.triton_launch_time)
+        return self._pays(uploads, seconds, self.profile.time_to_launch(launches_of(cat)))
 
     def _packing_pays(self, group: list[Transfer], shared: set[fx.Node]) -> bool:
         sections = Counter(section_of(transfer, shared) for transfer in group)
