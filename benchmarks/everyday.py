@@ -29,10 +29,10 @@ def kept_results(shrink: int = 1) -> Workload:
 
         return run
 
-    variants = {name: keeping(step) for name, step in Example(embed, (x,)).variants().items()}
-    return Workload(
-        "an embedding job that keeps each result on the host", variants, [x], calls_per_sample=CALLS
-    )
+    example = Example(embed, (x,))
+    variants = {name: keeping(step) for name, step in example.variants().items()}
+    description = "an embedding job that keeps each result on the host"
+    return Workload(description, variants, [x], calls_per_sample=CALLS, example=example)
 
 
 def small_pinned_inputs(shrink: int = 1) -> Workload:
@@ -112,4 +112,5 @@ def graph_break_after_each_block(shrink: int = 1) -> Workload:
         "fxpasses": lambda: blocks(x, weights, ours),
     }
     description = "8 layers with pinned weights, each compiled alone"
-    return Workload(description, variants, weights, calls_per_sample=CALLS)
+    example = Example(_block, (x, weights[0]))
+    return Workload(description, variants, weights, calls_per_sample=CALLS, example=example)

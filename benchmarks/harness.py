@@ -13,6 +13,7 @@ import torch
 import fxpasses
 from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.torch_internals import tree_leaves
+from fxpasses.views.schedule import Schedule
 
 Step = Callable[[], Any]
 MIB = 2**20
@@ -24,17 +25,17 @@ class Example:
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)
 
-    def modelled_seconds(self, card: str | DeviceProfile, dynamic: bool | None = False) -> dict[str, float]:
-        report = fxpasses.explain(
-            self.function, *self.args, dynamic=dynamic, options={"fxpasses.profile": card}
-        )
-        return {"stock": report.before.seconds, "fxpasses": report.after.seconds}
+    def modelled(self, card: str | DeviceProfile) -> dict[str, Schedule]:
+        options = self.options | {"fxpasses.profile": card}
+        report = fxpasses.explain(self.function, *self.args, dynamic=False, options=options)
+        return {"stock": report.before, "fxpasses": report.after}
 
     def variants(self, dynamic: bool | None = False, profile: DeviceProfile | None = None) -> dict[str, Step]:
         stock = torch.compile(self.function, dynamic=dynamic)
-        options = {"fxpasses.profile": profile} if profile else None
-        ours = torch.compile(self.function, backend="fxpasses", dynamic=dynamic, options=options)
+        options = self.options | ({"fxpasses.profile": profile} if profile else {})
+        ours = torch.compile(self.function, backend="fxpasses", dynamic=dynamic, options=options or None)
         return {
             "eager": lambda: self.function(*self.args),
             "stock": lambda: stock(*self.args),
@@ -158,4 +159,7 @@ def bf16_matrix(rows: int, columns: int, place: str) -> torch.Tensor:
     matrix = (torch.randn(rows, columns, device="cuda") / rows**0.5).bfloat16()
     if place == "cuda":
         return matrix
-    return torch.empty(rows, columns, dtype=torch.bfloat16, pin_memory=place == "pinned").copy_(matrix)
+    if place == "pinned":
+        return torch.empty_like(matrix, device="cpu", pin_memory=True).copy_(matrix)
+    # The timing card's download writes nothing, and pages that were never written are far quicker to read.
+    return torch.ones_like(matrix, device="cpu").copy_(matrix)

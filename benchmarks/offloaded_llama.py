@@ -13,10 +13,8 @@ def _hidden_states(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return model(ids, use_cache=False).last_hidden_state
 
 
-def workload(shrink: int = 1) -> Workload:
-    import accelerate
+def _model_and_ids(shrink: int) -> tuple[Any, torch.Tensor]:
     import transformers
-    from diffusers.hooks import apply_group_offloading
 
     # TinyLlama's layers.
     layers, width = 8 if shrink == 1 else 1, 2048 // shrink
@@ -29,8 +27,19 @@ def workload(shrink: int = 1) -> Workload:
         vocab_size=32000 // shrink,
     )
     model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    ids, gpu = torch.randint(config.vocab_size, (8, 1024 // shrink)).pin_memory(), torch.device("cuda", 0)
+    return model, torch.randint(config.vocab_size, (8, 1024 // shrink)).pin_memory()
 
+
+def example(shrink: int = 1) -> Example:
+    model, ids = _model_and_ids(shrink)
+    return Example(FromTheHost(model, _hidden_states, host_weights=True), (ids,))
+
+
+def workload(shrink: int = 1) -> Workload:
+    import accelerate
+    from diffusers.hooks import apply_group_offloading
+
+    (model, ids), gpu = _model_and_ids(shrink), torch.device("cuda", 0)
     hooked, grouped, resident = (copy.deepcopy(model) for _ in range(3))
     accelerate.cpu_offload(hooked, gpu)
     apply_group_offloading(grouped, gpu, offload_type="leaf_level", use_stream=True, record_stream=True)
@@ -41,7 +50,7 @@ def workload(shrink: int = 1) -> Workload:
         "diffusers": lambda: _hidden_states(grouped, ids.to(gpu, non_blocking=True)),
     }
     return Workload(
-        f"{layers} bf16 layers of width {width}, {ids.numel()} tokens",
+        f"{len(model.layers)} bf16 layers of width {model.config.hidden_size}, {ids.numel()} tokens",
         Example(offloaded, (ids,)).variants() | peers,
         [ids],
         {

@@ -14,5 +14,6 @@ def workload(shrink: int = 1) -> Workload:
     x, weight = torch.randn(16, 64).pin_memory(), torch.randn(64, 64, device="cuda")
     landing = x.cuda()
     by_hand = {"by hand": lambda: (landing.copy_(x, non_blocking=True) @ weight).relu_()}
-    variants = Example(model, (x, weight)).variants() | by_hand
-    return Workload("4 KiB, pinned, and one matmul", variants, [x], calls_per_sample=200)
+    example = Example(model, (x, weight))
+    variants = example.variants() | by_hand
+    return Workload("4 KiB, pinned, and one matmul", variants, [x], calls_per_sample=200, example=example)

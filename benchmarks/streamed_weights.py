@@ -105,12 +105,13 @@ def clamp(x: torch.Tensor) -> torch.Tensor:
 clamp.register_fake(torch.empty_like)
 
 
-def custom_op_workload(shrink: int = 1) -> Workload:
-    def with_a_custom_op(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
-        for weight in weights:
-            x = clamp(F.linear(x, weight.to("cuda", non_blocking=True)))
-        return x
+def with_a_custom_op(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
+    for weight in weights:
+        x = clamp(F.linear(x, weight.to("cuda", non_blocking=True)))
+    return x
 
+
+def custom_op_workload(shrink: int = 1) -> Workload:
     x, weights = example(shrink).args
     without = {"without the op": Example(model, (x, weights)).variants()["fxpasses"]}
     variants = Example(with_a_custom_op, (x, weights)).variants() | without

@@ -28,7 +28,7 @@ def _step(model: Any, ids: torch.Tensor, around: Callable[[], Any] = contextlib.
     return run
 
 
-def _with_lora(model: Any) -> Any:
+def with_lora(model: Any) -> Any:
     import peft
 
     torch.manual_seed(0)
@@ -39,7 +39,7 @@ def lora(shrink: int = 1) -> Workload:
     has_room = torch.cuda.get_device_properties(GPU).total_memory > 40 * 2**30
     sequences = 2 if shrink > 1 else 24 if has_room else 8
     ids = torch.randint(32000 // shrink, (sequences, LENGTH // shrink), device=GPU)
-    resident, offloaded = (_with_lora(llama(shrink)) for _ in range(2))
+    resident, offloaded = (with_lora(llama(shrink)) for _ in range(2))
     models = {
         "resident": compiled(resident.to(GPU), "blocks", "inductor"),
         "fxpasses": compiled(fxpasses.offload(offloaded, budget_for(offloaded)), "blocks", "fxpasses"),

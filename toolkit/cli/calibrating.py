@@ -1,6 +1,7 @@
 """`fxpasses calibrate`: measures a device profile on the current GPU."""
 
 import dataclasses
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -67,10 +68,14 @@ def measure_profile(nbytes: int = 2**27, width: int = 4096, calls: int = 200) ->
     pinned, on_device = pageable.pin_memory(), pageable.to(gpu)
     tiny, tiny_on_device = pinned[:16], on_device[:16]
 
+    # One tensor alone could stay in the processor's cache, as a model's weights do not.
+    sources = itertools.cycle([pageable.clone() for _ in range(4)])
+
     def upload(chunk: int) -> None:
-        upload_in_chunks(on_device, pageable, chunk) if chunk else on_device.copy_(
-            pageable, non_blocking=True
-        )
+        if chunk:
+            upload_in_chunks(on_device, next(sources), chunk)
+        else:
+            on_device.copy_(next(sources), non_blocking=True)
 
     part = pageable[: nbytes // 32]
     pieces = list(part.chunk(64))
@@ -83,7 +88,7 @@ def measure_profile(nbytes: int = 2**27, width: int = 4096, calls: int = 200) ->
         float_flops=_flops(width, torch.float32, "ieee"),
         copy_latency=_seconds(lambda: tiny_on_device.copy_(tiny, non_blocking=True), calls),
         packed_bytes_per_second=part.nbytes / _seconds(lambda: pack(pieces, [len(pieces)], gpu, False)),
-        pageable_bytes_per_second=nbytes / _seconds(lambda: on_device.copy_(pageable)),
+        pageable_bytes_per_second=nbytes / _seconds(lambda: upload(0)),
         staging_chunk_bytes=chunk,
         chunked_bytes_per_second=nbytes / _seconds(lambda: upload(chunk)),
     )

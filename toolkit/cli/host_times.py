@@ -21,9 +21,15 @@ FEW, MANY = 4, 24
 
 
 def measure_host_times(rounds: int = 200) -> dict[str, Any]:
-    """By the names of `DeviceProfile`'s fields. Each layer is an upload and a matmul."""
+    """By the names of `DeviceProfile`'s fields."""
+    with config.patch(disable=False):
+        return host_times_from(median_seconds(probes(), rounds))
+
+
+def probes() -> dict[str, Callable[[], Any]]:
+    """Each layer is an upload and a matmul."""
     packing, overlapping = CoalesceTransfers(always_coalesce=True), OverlapTransfers(always_overlap=True)
-    steps = {
+    return {
         "few": _compiled(FEW, []),
         "many": _compiled(MANY, []),
         "many of one weight": _compiled(MANY, [], _layers_of_one_weight),
@@ -32,8 +38,9 @@ def measure_host_times(rounds: int = 200) -> dict[str, Any]:
         "many packed": _compiled(MANY, [packing]),
         "many overlapped": _compiled(MANY, [overlapping]),
     }
-    with config.patch(disable=False):
-        taken = _median_seconds(steps, rounds)
+
+
+def host_times_from(taken: dict[str, float]) -> dict[str, Any]:
     each_input = max(taken["many"] - taken["many of one weight"], 0) / (MANY - 1)
     each_layer = (taken["many"] - taken["few"]) / (MANY - FEW)
     launch = (each_layer - each_input) / 2
@@ -76,7 +83,7 @@ def _compiled(count: int, passes: list[Pass], layers: Callable[..., Tensor] = _l
     return lambda: compiled(x, weights)
 
 
-def _median_seconds(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def median_seconds(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """The steps take turns, so that a slow spell of the host falls on all alike."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):

@@ -38,15 +38,16 @@ def _leaves_of(results: list[torch.Tensor]) -> list[torch.Tensor]:
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
+def with_backward(returned: Any) -> None:
+    """Completes the call that a report describes: backward runs too, if a result needs a gradient."""
+    if results := [leaf for leaf in tree_leaves(returned) if getattr(leaf, "requires_grad", False)]:
+        gradients = [*map(torch.ones_like, results)]
+        torch.autograd.grad(results, _leaves_of(results), gradients, allow_unused=True)
+
+
 def _profiled(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Schedule:
     def call() -> None:
-        results = [
-            leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if getattr(leaf, "requires_grad", False)
-        ]
-        if results:
-            torch.autograd.grad(
-                results, _leaves_of(results), [*map(torch.ones_like, results)], allow_unused=True
-            )
+        with_backward(compiled(*args, **kwargs))
 
     for _ in range(2):
         call()

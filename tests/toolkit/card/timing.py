@@ -6,7 +6,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from benchmarks import offloaded_adam, round_trip, streamed_weights
+from benchmarks import cost_model, offloaded_adam, round_trip, streamed_weights
+from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.cost.cards import load_card
 from fxpasses.card.driver import usage_so_far
 from fxpasses.card.usage import ENGINES
@@ -20,6 +21,7 @@ def half(*shape, **place):
 
 def busy(call, engine="compute"):
     call()
+    torch.cuda.synchronize()
     before = usage_so_far()
     call()
     after, index = usage_so_far(), ENGINES.index(engine)
@@ -127,7 +129,7 @@ def test_all_the_memory_can_be_used_and_no_more():
 )
 def test_the_cost_model_is_within_15_percent_of_the_card_where_the_card_is_the_limit(make):
     example = make()
-    compiled, modelled = example.variants()["fxpasses"], example.modelled_seconds("a100")["fxpasses"]
+    compiled, modelled = example.variants()["fxpasses"], example.modelled("a100")["fxpasses"].seconds
     compiled()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # All is queued while the stream is held back, so the host's pace has no part in the time.
@@ -135,3 +137,17 @@ def test_the_cost_model_is_within_15_percent_of_the_card_where_the_card_is_the_l
     start.record(), compiled(), end.record()
     end.synchronize()
     assert modelled == pytest.approx(start.elapsed_time(end) / 1e3, rel=0.15)
+
+
+@pytest.mark.parametrize("name", cost_model.EXAMPLES)
+def test_the_cost_model_has_each_engines_work_to_within_15_percent(name):
+    torch.compiler.reset()
+    example, profile = cost_model.EXAMPLES[name](), DeviceProfile.load("a100")
+    call = cost_model.whole_call(example.variants(profile=profile)["fxpasses"])
+    taken, bars = [busy(call, engine) for engine in ENGINES], example.modelled(profile)["fxpasses"].bars
+    modelled = [
+        sum(bar.end - bar.start for bar in bars if bar.kind == kind)
+        for kind in ("kernel", "upload", "download")
+    ]
+    # An engine that is all but idle has no part in the call's time.
+    assert modelled == pytest.approx(taken, rel=cost_model.TOLERANCE, abs=max(taken) / 50)
