@@ -4,9 +4,12 @@
 A blocking copy has the host wait for the whole stream, so it stands in for a wait just behind it, and
 for an earlier one if the host only queues work on that stream in between. That may be the
 wait with which a blocking upload ends.
+
+An async upload with a wait just behind it becomes a blocking one, which spares the time of a Python op.
 """
 
-from typing import Any, Literal
+import itertools
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,7 +17,7 @@ from torch._inductor import ir
 from torch._inductor.dependencies import WeakDep
 from torch._inductor.virtualized import V
 
-from fxpasses.analysis.dialect import TransferInto
+from fxpasses.analysis.dialect import TransferInto, WaitOnHost
 from fxpasses.analysis.graph.user_streams import uses_streams
 
 from . import patches
@@ -23,9 +26,18 @@ from .ordering import chain_of, writes_python
 # What a step does to a GPU's current stream. Any other step may have the host touch memory.
 _Step = tuple[Literal["queues", "blocks", "wait"], torch.device] | None
 
+
+class _Plan(NamedTuple):
+    """By the names of the operations."""
+
+    # The waits that are left out, and the blocking copies whose wait could be.
+    redundant: set[str]
+    waiting_uploads: set[str]
+
+
 # For each graph, the devices of its waits, by the name of the operation.
 _waits: WeakKeyDictionary[Any, dict[str, torch.device]] = WeakKeyDictionary()
-_redundant: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+_plans: WeakKeyDictionary[Any, _Plan] = WeakKeyDictionary()
 
 
 def leave_out_if_redundant(device: torch.device) -> None:
@@ -36,31 +48,40 @@ def leave_out_if_redundant(device: torch.device) -> None:
         patches.wrap_method(chain.last_link, "codegen", _write_wait)
 
 
-def unblock_if_redundant(upload: Any) -> None:
-    """For a blocking upload. `host_sync` makes one of an async upload if the graph overwrites its source."""
+def let_upload_take_or_shed_a_wait(upload: Any) -> None:
     if writes_python():
         patches.wrap_method(upload, "codegen", _write_upload)
 
 
 def _write_wait(wait: Any, codegen: Any, wrapper: Any) -> None:
-    if not _is_redundant(wait):
+    if wait.get_operation_name() not in _plan_of(V.graph).redundant:
         codegen(wrapper)
     elif wait.op_overload._schema.returns:
         wrapper.writeline(f"{wait.get_name()} = {wait.inputs[0].codegen_reference()}")
 
 
 def _write_upload(upload: Any, codegen: Any, wrapper: Any) -> None:
-    if upload.inputs[0].get_name() in V.graph.mutated_inputs and _is_redundant(upload):
+    name, plan = upload.get_operation_name(), _plan_of(V.graph)
+    if name in plan.waiting_uploads:
+        upload.constant_args = (False,)
+    # `host_sync` makes such an upload blocking. Any other stays as the program and stock have it.
+    elif name in plan.redundant and upload.inputs[0].get_name() in V.graph.mutated_inputs:
         upload.constant_args = (True,)
     codegen(wrapper)
 
 
-def _is_redundant(operation: Any) -> bool:
-    graph = V.graph
-    if graph not in _redundant:
+def _plan_of(graph: Any) -> _Plan:
+    if graph not in _plans:
         on_one_stream = [] if uses_streams(graph.module.graph) else graph.scheduler.nodes
-        _redundant[graph] = _find_redundant(on_one_stream, _waits.get(graph, {}))
-    return operation.get_operation_name() in _redundant[graph]
+        nodes = [node for node in on_one_stream if not isinstance(node.node, (ir.MultiOutput, ir.NopKernel))]
+        redundant = _find_redundant(nodes, _waits.get(graph, {}))
+        taken = {
+            wait.get_name(): upload.get_name()
+            for upload, wait in itertools.pairwise(nodes)
+            if wait.get_name() not in redundant and _can_take(upload.node, wait.node, _waits.get(graph, {}))
+        }
+        _plans[graph] = _Plan(redundant | taken.keys(), set(taken.values()))
+    return _plans[graph]
 
 
 def _find_redundant(nodes: list[Any], waits: dict[str, torch.device]) -> set[str]:
@@ -68,8 +89,6 @@ def _find_redundant(nodes: list[Any], waits: dict[str, torch.device]) -> set[str
     pending: list[str] = []
     previous: _Step = None
     for node in nodes:
-        if isinstance(node.node, (ir.MultiOutput, ir.NopKernel)):
-            continue
         name = node.get_name()
         step: _Step = ("wait", waits[name]) if name in waits else _step_of(node)
         pending = pending if step and previous and previous[1] == step[1] else []
@@ -83,6 +102,15 @@ def _find_redundant(nodes: list[Any], waits: dict[str, torch.device]) -> set[str
             pending.append(name)
         previous = step
     return redundant
+
+
+def _can_take(upload: Any, wait: Any, waits: dict[str, torch.device]) -> bool:
+    """Whether it can be a blocking one, in place of the wait that follows it."""
+    if not (isinstance(upload, ir.DeviceCopy) and getattr(wait, "op_overload", None) is WaitOnHost.op):
+        return False
+    device = upload.get_device()
+    is_on_its_stream = waits.get(wait.get_operation_name()) == device
+    return is_on_its_stream and _copy_step(upload, upload.inputs[0], is_blocking=True) == ("blocks", device)
 
 
 def _step_of(node: Any) -> _Step:

@@ -32,9 +32,11 @@ from fxpasses.passes import host_sync
 
 from . import patches
 from .cuda_graphs import upload_into_graph_inputs
+from .host_buffers import keep_from_reuse, keep_results_pageable
 from .node_facts import is_dense, is_overwritten, is_returned
 from .ordering import call_directly, call_in_order, chain_of, storage_box, writes_python
-from .redundant_waits import leave_out_if_redundant, unblock_if_redundant
+from .pageable_uploads import branch_at_start, branch_at_wait
+from .redundant_waits import leave_out_if_redundant, let_upload_take_or_shed_a_wait
 
 # For each graph, by the name of a start's result: its source as the start took it, packed if it had to be.
 _sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -49,18 +51,6 @@ def _in_the_strides_of(node: fx.Node, tensor: Any) -> Any:
 def _packed(source: Any) -> Any:
     """The source in the result's strides, so that the copy is of one dense range."""
     return _in_the_strides_of(V.graph.current_node, source)
-
-
-def _keep_from_reuse(source: Any) -> None:
-    """The host could otherwise write its next result over a pinned buffer that is still being copied.
-
-    Such a buffer is also not freed before the graph ends, so one known to be pageable is left alone.
-    """
-    if source.get_device().type == "cpu":
-        source.realize()
-        buffer = V.graph.try_get_buffer(source.get_name())
-        if not isinstance(buffer, ir.ComputedBuffer) or buffer.get_layout().is_pinned:
-            V.graph.never_reuse_buffers.add(source.get_name())
 
 
 def _is_inductors_own(device: torch.device, non_blocking: bool, pin: bool) -> bool:
@@ -89,24 +79,18 @@ def _needs_an_event(start: Start) -> bool:
 
 def _start(source: Any, *plan: Any) -> Any:
     start = Start.of(V.graph.current_node)
-    patches.wrap_method(V.graph, "finalize", _keep_results_pageable)
+    patches.wrap_method(V.graph, "finalize", keep_results_pageable)
     if start.copy_stream:
         # Each copy would split off another CUDA graph, which would copy the upload again.
         V.graph.disable_cudagraphs_reason = "fxpasses overlaps the graph's copies"
     if not _needs_an_event(start):
         return _on_the_callers_stream(source, start.device, start.non_blocking, start.pin)
-    return _call_copy(Start.op, source, *plan)
-
-
-def _keep_results_pageable(graph: Any, finalize: Any) -> None:
-    """Inductor would compute one in the place of a pinned buffer, and pins a `cat` of pinned tensors."""
-    results = set(graph.get_output_names())
-    for buffer in graph.buffers:
-        if isinstance(buffer, ir.ConcatKernel) and buffer.get_name() in results:
-            buffer.get_layout().is_pinned = False
-        elif getattr(buffer.get_output_spec(), "is_pinned", False):
-            graph.never_reuse_buffers.add(buffer.get_name())
-    finalize()
+    target = _call_copy(Start.op, source, *plan)
+    if start.only_if_pinned and start.is_upload:
+        branch_at_start(
+            chain_of(V.graph).last_link, target, _sources[V.graph][target.get_name()], start.budget
+        )
+    return target
 
 
 def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool, pin: bool) -> Any:
@@ -125,9 +109,9 @@ def _on_the_callers_stream(source: Any, device: torch.device, non_blocking: bool
         if is_returned(V.graph.current_node.all_input_nodes[0]):
             # Inductor has just pinned it, and the caller may overwrite it at once.
             getattr(V.graph.try_get_buffer(read.get_name()), "layout", read.get_layout()).is_pinned = False
-        _keep_from_reuse(read)
-    elif device.type != "cpu" and isinstance(target.data.data, ir.DeviceCopy):
-        unblock_if_redundant(target.data.data)
+        keep_from_reuse(read)
+    if device.type != "cpu" and isinstance(target.data.data, ir.DeviceCopy):
+        let_upload_take_or_shed_a_wait(target.data.data)
     return target
 
 
@@ -143,10 +127,10 @@ def _write_download(download: Any, layout: Any, non_blocking: bool, wrapper: Any
 
 def _call_copy(op: Any, source: Any, *arguments: Any) -> Any:
     source = ir.ExternKernel.realize_input(_packed(source))
-    _keep_from_reuse(source)
+    keep_from_reuse(source)
     target = call_in_order(op, source, *arguments)
     _sources.setdefault(V.graph, {})[target.get_name()] = source
-    _keep_from_reuse(target)
+    keep_from_reuse(target)
     own_allocation(target)
     return target
 
@@ -164,10 +148,13 @@ def own_allocation(target: Any) -> None:
 
 
 def _wait(target: Any, source: Any, on_host: bool) -> Any:
-    if not _needs_an_event(Start.of(Wait.of(V.graph.current_node).target)):
+    start = Start.of(Wait.of(V.graph.current_node).target)
+    if not _needs_an_event(start):
         return _wait_on_host(target, target.get_device()) if on_host else target
     source = _sources[V.graph][target.get_name()]
     waited = call_in_order(Wait.op, target, source, on_host, blocks_the_host=on_host)
+    if start.only_if_pinned and start.is_upload:
+        branch_at_wait(chain_of(V.graph).last_link, target, source, on_host)
     _keep_under_its_alias(target)
     own_allocation(waited)
     return waited
@@ -194,7 +181,7 @@ def _transfer(
     source: Any, device: torch.device, non_blocking: bool, pin: bool, awaited: bool, **marks: bool
 ) -> Any:
     """For a graph that no post-grad pass has split."""
-    patches.wrap_method(V.graph, "finalize", _keep_results_pageable)
+    patches.wrap_method(V.graph, "finalize", keep_results_pageable)
     if source.get_device().type == device.type:
         return call_in_order(UnsplitTransfer.op, _packed(source), device, non_blocking, pin, awaited)
     target = _on_the_callers_stream(source, device, non_blocking, pin)
@@ -217,8 +204,8 @@ def _transfer_into(target: Any, source: Any, non_blocking: bool, awaited: bool, 
     if is_dense(copy.source):
         source = _in_the_strides_of(copy.source, source)
     source = ir.ExternKernel.realize_input(source)
-    _keep_from_reuse(source)
-    _keep_from_reuse(target)
+    keep_from_reuse(source)
+    keep_from_reuse(target)
     # Inductor would compute what still reads the old values only after it has placed the op.
     V.graph.mark_buffer_mutated(target.get_name())
     call_in_order(TransferInto.op, target, source, non_blocking, awaited)

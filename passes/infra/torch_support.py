@@ -19,6 +19,8 @@ HOOKS = {
     "torch._dynamo.source": "GlobalStateSource",
     "torch._dynamo.symbolic_convert": "tls",
     "torch._guards:TracingContext": "fakify_first_call fw_metadata",
+    "torch._inductor.codegen.wrapper": "FreeLine",
+    "torch._inductor.codegen.wrapper:PythonWrapperCodegen": "codegen_free freed",
     "torch._inductor.compile_fx": "compile_fx",
     "torch._inductor.config": "pre_grad_custom_pass joint_custom_post_pass post_grad_custom_post_pass",
     "torch._inductor.fx_passes.post_grad": "pass_patterns",

@@ -42,7 +42,7 @@ def test_blocking_uploads_that_stay_on_the_callers_stream_share_one_wait(gpu):
     args = arguments(three)
     program = fxpasses.emit(three, *args)
     assert host_waits_of(gpu, program, args) == 1
-    assert steps(program.wrapper).count("async_copy") == 3
+    assert steps(program.wrapper) == ["async_copy", "async_copy", "mm", "blocking_copy", "mm"]
     for source in args:
         source.zero_()
     assert gpu.hazards == []

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import transfer_programs as programs
@@ -164,7 +166,7 @@ def test_the_host_waits_where_inductor_deletes_that_blocking_copy(gpu):
     program, args = emitted(unused_last), arguments(unused_last)
     program(*args)
     args[0].zero_()
-    assert gpu.hazards == [] and steps(program.wrapper).count("wait_on_host") == 1
+    assert gpu.hazards == [] and steps(program.wrapper) == ["blocking_copy", "mm"]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +213,18 @@ def test_a_blocking_copy_that_may_be_empty_stands_in_for_no_wait(gpu):
     program, args = emitted(masked_last), arguments(masked_last)
     program(*args)
     args[0].zero_()
-    assert gpu.hazards == [] and "wait_on_host" in steps(program.wrapper)
+    assert gpu.hazards == [] and steps(program.wrapper)[0] == "blocking_copy"
+
+
+def test_a_pinned_temporary_is_freed_after_its_upload_and_never_reused(gpu):
+    def cast_on_the_host(h1, h2, d):
+        return d @ (h1 + 1).to("cuda", non_blocking=True) @ (h2 + 1).to("cuda", non_blocking=True)
+
+    program = emitted(cast_on_the_host)
+    first, second = re.findall(r"(buf\d+) = empty_strided_cpu_pinned", program.wrapper)
+    assert program.wrapper.index(f"del {first}\n") < program.wrapper.index(f"{second} =")
+    programs.assert_matches_eager(program, cast_on_the_host)
+    assert gpu.hazards == []
 
 
 def test_a_staging_buffer_that_was_just_written_is_still_uploaded_async(gpu):
