@@ -8,8 +8,21 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.cuda_rules import ASYNC_PAGEABLE_BYTES
-from fxpasses.analysis.dialect import Fetch, FinishUploads, Join, Pack, Start, Sync, Unpack, handles
+from fxpasses.analysis.dialect import (
+    Fetch,
+    FinishUploads,
+    Join,
+    MarkCallersWork,
+    Pack,
+    Start,
+    Sync,
+    Unpack,
+    WaitForCallersWork,
+    WaitIfPinned,
+    handles,
+)
 from fxpasses.analysis.dialect.transfers import ALWAYS
+from fxpasses.analysis.graph.aliases import owner_of
 from fxpasses.analysis.graph.nodes import argument, is_on_gpu, op_name, value_of
 from fxpasses.analysis.graph.spellings import spelling_at
 from fxpasses.analysis.graph.transfers import (
@@ -26,9 +39,10 @@ from fxpasses.analysis.graph.transfers import (
 from fxpasses.analysis.graph.user_streams import Streams
 from fxpasses.analysis.hazards.blocking import blocks_the_host
 from fxpasses.analysis.hazards.races import describe
+from fxpasses.analysis.shapes.strides import is_packed_for_a_copy
 from fxpasses.analysis.torch_internals import stock_waits_for_each_download
 
-from .fusion import is_opaque_call
+from .fusion import can_fuse, is_opaque_call
 from .op_costs import Costs
 from .packing import time_for_sections, time_to_join
 from .profile import DeviceProfile
@@ -37,6 +51,10 @@ HOST, COMPUTE = "host", "compute"
 Kind = Literal["kernel", "upload", "download", "host"]
 # Of `entry_time`. It passes while the GPU is still at work.
 _SHARE_FOR_LEAVING = 1 / 3
+# Of `copy_stream_time`, as timed on the simulated card: what running ahead adds to a copy, and what finding
+# it pageable adds to one that then stays on the caller's stream. The wrapper does that itself for an upload.
+_SHARE_FOR_RUNNING_AHEAD = 1 / 2
+_SHARE_FOR_STAYING = {"upload": 1 / 15, "download": 1 / 3}
 
 
 class Span(NamedTuple):
@@ -110,6 +128,19 @@ def as_cuda_graphs(steps: list[Step], replay_time: float = 0.0) -> list[Step]:
     return [(Timeline._spend, replay_time), *replayed]
 
 
+def with_uploads_finished(steps: list[Step], upload: fx.Node, profile: DeviceProfile) -> list[Step]:
+    """With the three ops that stand in for the waits of blocking uploads, once these are overlapped."""
+    *body, leaving = steps
+    finish = (Timeline._wait_for_lane, upload, HOST, "upload")
+    return [
+        (Timeline._spend, profile.launch_time),
+        *body,
+        finish,
+        (Timeline._spend, 2 * profile.launch_time),
+        leaving,
+    ]
+
+
 def without_work_of(steps: list[Step], nodes: Collection[fx.Node]) -> list[Step]:
     """As if these copies and host kernels took no time."""
     return [step for step in steps if (step[1].node if isinstance(step[1], _Copy) else step[1]) not in nodes]
@@ -118,7 +149,7 @@ def without_work_of(steps: list[Step], nodes: Collection[fx.Node]) -> list[Step]
 def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) -> Iterator[Step]:
     profile = costs.profile
     if transfer := transfer_at(node):
-        if transfer.pin and transfer.direction == "upload":
+        if transfer.direction == "upload" and (transfer.pin or is_packed_for_a_copy(transfer.source)):
             yield Timeline._work_on_host, node, transfer.nbytes / profile.packed_bytes_per_second
         yield Timeline._start, _copy_of(transfer, own)
     elif in_place := _in_place_copy(node):
@@ -141,6 +172,9 @@ def _steps_at(node: fx.Node, own: str, costs: Costs, streams: Streams | None) ->
         yield Timeline._work_on_host, node, profile.time_to_pack(len(pack.sources), nbytes)
     elif node.target is FinishUploads.op:
         yield Timeline._wait_for_lane, node, HOST, "upload"
+        yield Timeline._spend, profile.launch_time
+    elif node.target in (MarkCallersWork.op, WaitForCallersWork.op, WaitIfPinned.op):
+        yield Timeline._spend, profile.launch_time
     elif blocks_the_host(node):
         yield Timeline._wait_for_lane, node, HOST, own
     elif streams and (sync := streams.sync_at(node)):
@@ -156,6 +190,9 @@ def _copy_of(transfer: Transfer, own: str) -> _Copy:
     is_pageable: bool | None = None
     if transfer.pin or (is_upload and is_packed(transfer.source)):
         is_pageable = False
+    elif is_upload and _is_written_by_a_host_kernel(transfer.source):
+        # Inductor pins such a buffer for an async copy of its own.
+        is_pageable = transfer.on_copy_stream or not transfer.non_blocking
     elif not is_upload and not (start and start.into):
         is_pageable = not transfer.non_blocking or bool(start and start.pageable)
     is_stocks_download = not is_upload and op_name(transfer.node) == "prims::device_put"
@@ -172,6 +209,11 @@ def _copy_of(transfer: Transfer, own: str) -> _Copy:
         only_if_pinned=bool(start and start.only_if_pinned),
         is_chunked=bool(is_upload and start and 0 < start.chunk < transfer.nbytes),
     )
+
+
+def _is_written_by_a_host_kernel(source: fx.Node) -> bool:
+    owner = owner_of(source)
+    return is_packed_for_a_copy(source) or (can_fuse(owner) and not owner.kwargs.get("pin_memory"))
 
 
 def _lane(streams: Streams, handle: str) -> str:
@@ -234,13 +276,14 @@ class Timeline:
     def _start(self, copy: _Copy) -> None:
         is_pageable = self._conditions.is_pageable if copy.is_pageable is None else copy.is_pageable
         if is_pageable and copy.only_if_pinned:
-            self._spend(self._profile.launch_time / 2)
+            self._spend(_SHARE_FOR_STAYING[copy.direction] * self._profile.copy_stream_time)
             copy = copy._replace(on_copy_stream=False, run_ahead="")
         # A download also needs a wait, or a pinned block with its event.
         plain_time = self._profile.launch_time * (2 if copy.direction == "download" else 1)
         self._spend(self._profile.copy_stream_time if copy.on_copy_stream else plain_time)
         # A copy stream first waits for the work queued so far on the caller's.
         if copy.run_ahead == ALWAYS or (copy.run_ahead and is_pageable):
+            self._spend(_SHARE_FOR_RUNNING_AHEAD * self._profile.copy_stream_time)
             self._issue(copy, is_pageable, 0.0)
         elif is_pageable and copy.is_put_off:
             self._put_off[copy.node] = copy, self.free_at[copy.own]

@@ -20,9 +20,12 @@ from fxpasses.analysis.graph.transfers import (
     writes_back_a_transfer,
 )
 from fxpasses.analysis.hazards.blocking import BlockingOps
+from fxpasses.analysis.shapes.strides import is_packed_for_a_copy
 from fxpasses.passes.infra.builders import insert, reorder, replace, replacing_many
 from fxpasses.passes.infra.ordering import may_change_host_memory, segments, with_late_waits
 
+# An async upload has a strided source packed into pinned memory, which takes longer to get than less saves.
+_LEAST_BYTES_TO_PIN = 2**18
 _READ_LATE = "the host waits for this download only where it must"
 _RELIED_ON = (
     "the host waits here for the async copies so far, which a later blocking op would finish in eager"
@@ -128,6 +131,7 @@ def merge_blocking_uploads(graph: fx.Graph, transfers: list[Transfer]) -> list[T
             t
             for t in uploads
             if not t.non_blocking and owners[t.source].op == "placeholder" and owners[t.source] not in written
+            if t.nbytes >= _LEAST_BYTES_TO_PIN or not is_packed_for_a_copy(t.source)
         ]
         if len(blocking) > 1:
             for upload in blocking:
@@ -164,6 +168,10 @@ class OverlappedCopies:
             _wait_of(transfer).update(on_host=is_awaited and is_download)
             if is_awaited and not is_download:
                 self._awaited.add(transfer.node)
+
+    @property
+    def last_awaited_upload(self) -> fx.Node | None:
+        return max(self._awaited, default=None)
 
     def place_waits(self, releases: dict[Transfer, fx.Node]) -> None:
         """`releases` has the downloads that the GPU is to wait for early, each with the place."""

@@ -12,7 +12,7 @@ from fxpasses.analysis.cost.fusion import is_library_call
 from fxpasses.analysis.cost.memory import peak_bytes
 from fxpasses.analysis.cost.op_costs import Costs
 from fxpasses.analysis.cost.profile import DeviceProfile
-from fxpasses.analysis.cost.timeline import Step, as_cuda_graphs, steps_of
+from fxpasses.analysis.cost.timeline import Step, as_cuda_graphs, steps_of, with_uploads_finished
 from fxpasses.analysis.dialect import Pack, Start
 from fxpasses.analysis.dialect.transfers import ALWAYS, IF_PAGEABLE
 from fxpasses.analysis.graph.aliases import storage_owners
@@ -129,7 +129,7 @@ class OverlapTransfers(Pass):
             Start.of(transfer.node).update(copy_stream=True, budget=self.max_prefetch_bytes, chunk=chunk)
         order = with_early_starts(with_late_waits(graph, costs), costs, self.max_prefetch_bytes)
         self._let_first_uploads_run_ahead(graph, order, costs)
-        reason = self._weigh(before, order, transfers, costs)
+        reason = self._weigh(before, order, transfers, overlapped.last_awaited_upload, costs)
         if reason and not self.always_overlap:
             for node, args in arguments.items():
                 node.args = args
@@ -151,10 +151,20 @@ class OverlapTransfers(Pass):
         yield self.applied(transfers[0].node, peak)
 
     def _weigh(
-        self, before: list[Step], order: list[fx.Node], transfers: list[Transfer], costs: Costs
+        self,
+        before: list[Step],
+        order: list[fx.Node],
+        transfers: list[Transfer],
+        awaited: fx.Node | None,
+        costs: Costs,
     ) -> str | None:
         """Gives the reason to decline. Where only pinned inputs gain, the run picks the stream for each."""
-        after = steps_of(order, costs)
+
+        def planned() -> list[Step]:
+            steps = steps_of(order, costs)
+            return with_uploads_finished(steps, awaited, self.profile) if awaited else steps
+
+        after = planned()
         # That promise is of use only to a caller who queues one call behind another.
         outlook_of = functools.partial(
             outlook, before, profile=self.profile, are_calls_queued=self.inputs_are_ready
@@ -165,7 +175,7 @@ class OverlapTransfers(Pass):
                 start = Start.of(transfer.node)
                 if start.into or (start.is_upload and not (start.pin or is_packed(start.source))):
                     start.update(only_if_pinned=True)
-            pageable = outlook_of(steps_of(order, costs), is_pageable=True)
+            pageable = outlook_of(planned(), is_pageable=True)
         return reason_to_decline(pinned, pageable)
 
     def _barrier_remarks(self, graph: fx.Graph, transfers: list[Transfer]) -> Iterator[Remark]:

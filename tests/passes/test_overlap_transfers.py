@@ -1,5 +1,6 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import fxpasses
 from benchmarks import round_trip
 from fxpasses.analysis import DeviceProfile, find_hazards
 from fxpasses.analysis.cost.memory import peak_bytes
+from fxpasses.analysis.dialect import Start
 from fxpasses.passes import LowerTransfers, OverlapTransfers
 from fxpasses.passes.runtime import copies, in_flight
 from fxpasses.testing import capture, op_names
@@ -287,6 +289,44 @@ def test_each_wait_in_the_graph_is_missed_when_deleted(gpu):
         wait.replace_all_uses_with(wait.args[0])
         module.graph.erase_node(wait)
         assert "race" in {hazard.kind for hazard in find_hazards(module)}
+
+
+def two_short_layers(x, weights):
+    for weight in weights:
+        x = x @ weight.cuda()
+    return x
+
+
+def weights_cast_on_the_host(x, weights):
+    return layers(x, [weight.to(x.dtype) for weight in weights])
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "dtype"),
+    [(two_short_layers, WIDTH, torch.bfloat16), (weights_cast_on_the_host, 4 * WIDTH, torch.float32)],
+    ids=["the waits cost more than it gains", "stock's copies are from pinned memory"],
+)
+def test_an_overlap_that_would_lose_to_stock_is_declined(gpu, function, rows, dtype):
+    x = torch.empty(rows, WIDTH, dtype=torch.bfloat16, device="cuda")
+    report = fxpasses.explain(function, x, [torch.empty(WIDTH, WIDTH, dtype=dtype) for _ in range(2)])
+    remarks = [remark for remark in report.remarks if remark.pass_name == "overlap-transfers"]
+    assert any("would not pay" in remark.message for remark in remarks)
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_the_wrapper_itself_makes_an_upload_that_stays_on_the_callers_stream(gpu, is_pinned):
+    def only_if_pinned(graph):
+        for start in Start.all_in(graph):
+            start.update(only_if_pinned=True, run_ahead="", throttles=False)
+
+    passes = [LowerTransfers(), OverlapTransfers(always_overlap=True), only_if_pinned]
+    x, weights = torch.randn(4, 4).cuda(), [torch.randn(4, 4, pin_memory=is_pinned) for _ in range(3)]
+    program, expected = fxpasses.emit(layers, x, weights, pipeline=passes), layers(x, weights)
+    eagers = gpu.copies[-1].stream
+    with mock.patch.object(copies, "PlainCopy", side_effect=AssertionError):
+        torch.testing.assert_close(program(x, weights), expected)
+    uploads = [copy for copy in gpu.copies if copy.direction == "upload"][-3:]
+    assert [copy.stream != eagers for copy in uploads] == [is_pinned] * 3 and gpu.hazards == []
 
 
 @pytest.mark.parametrize("budget", [-1, "1 GiBs", "-1 GB", "", None, True, float("nan")])
