@@ -15,10 +15,8 @@ import torch
 
 import fxpasses
 from fxpasses.analysis import DeviceProfile
-from fxpasses.analysis.torch_internals import tree_leaves
 from fxpasses.cli.calibrating import measure_profile
 from fxpasses.cli.host_times import host_times_from, median_seconds, probes
-from fxpasses.explain.schedules import with_backward
 
 from . import (
     distilgpt2,
@@ -33,7 +31,7 @@ from . import (
     training,
     training_loop,
 )
-from .harness import Example, Step, Workload, seconds
+from .harness import Example, Step, Workload, seconds, whole_call
 from .printing import print_result
 
 TOLERANCE = 0.15
@@ -100,12 +98,6 @@ LARGE_EXAMPLES: dict[str, Callable[[], Example]] = {
     "offload-activations": _offloaded_activations,
     "feature-ingest": feature_ingest.example,
 }
-
-
-def whole_call(forward: Step) -> Step:
-    """With its backward, if it has one."""
-    is_trained = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(forward()))
-    return (lambda: with_backward(forward())) if is_trained else forward
 
 
 def compare(

@@ -13,6 +13,7 @@ import torch
 import fxpasses
 from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.torch_internals import tree_leaves
+from fxpasses.explain.schedules import with_backward
 from fxpasses.views.schedule import Schedule
 
 Step = Callable[[], Any]
@@ -100,6 +101,12 @@ def _as_the_caller_reads(result: Any) -> list[torch.Tensor]:
     tensors = [leaf.detach() for leaf in tree_leaves(result)]
     torch.cuda.current_stream().synchronize()
     return [tensor.to("cpu", copy=True) for tensor in tensors]
+
+
+def whole_call(forward: Step) -> Step:
+    """With its backward, if it has one."""
+    is_trained = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(forward()))
+    return (lambda: with_backward(forward())) if is_trained else forward
 
 
 def seconds(step: Step, calls: int = 1) -> float:

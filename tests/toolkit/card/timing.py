@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from benchmarks import cost_model, offloaded_adam, round_trip, streamed_weights
+from benchmarks import cost_model, harness, offloaded_adam, round_trip, streamed_weights
 from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.cost.cards import load_card
 from fxpasses.card.driver import usage_so_far
@@ -143,7 +143,7 @@ def test_the_cost_model_is_within_15_percent_of_the_card_where_the_card_is_the_l
 def test_the_cost_model_has_each_engines_work_to_within_15_percent(name):
     torch.compiler.reset()
     example, profile = cost_model.EXAMPLES[name](), DeviceProfile.load("a100")
-    call = cost_model.whole_call(example.variants(profile=profile)["fxpasses"])
+    call = harness.whole_call(example.variants(profile=profile)["fxpasses"])
     taken, bars = [busy(call, engine) for engine in ENGINES], example.modelled(profile)["fxpasses"].bars
     modelled = [
         sum(bar.end - bar.start for bar in bars if bar.kind == kind)
