@@ -287,6 +287,9 @@ FOUND = {
     "a download into a part of an input that starts inside its storage": case(
         "p0[1:3].copy_(d0[:2], ASYNC)", skipped_rows=2
     ),
+    "a download after the last use of a pinned copy of its size": case(
+        "a = (h1 + 1).pin_memory().long(); b = a[a > 2].sum() % 5; t = (d1 + b.cuda()).cpu()", "t"
+    ),
 }
 if torch.__version__ < "2.12":
     # Stock moves the pinned tensor's constructor to the GPU, and fails.

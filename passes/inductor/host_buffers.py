@@ -14,7 +14,8 @@ _kept: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def keep_from_reuse(tensor: Any) -> None:
-    """The host could otherwise write its next result over a pinned buffer that is still being copied."""
+    """The host could otherwise write its next result over a pinned buffer that is still being copied,
+    or hand the caller a pinned one."""
     if tensor.get_device().type != "cpu":
         return
     tensor.realize()

@@ -183,7 +183,9 @@ def _transfer(
     """For a graph that no post-grad pass has split."""
     patches.wrap_method(V.graph, "finalize", keep_results_pageable)
     if source.get_device().type == device.type:
-        return call_in_order(UnsplitTransfer.op, _packed(source), device, non_blocking, pin, awaited)
+        pinned = call_in_order(UnsplitTransfer.op, _packed(source), device, non_blocking, pin, awaited)
+        keep_from_reuse(pinned)
+        return pinned
     target = _on_the_callers_stream(source, device, non_blocking, pin)
     if not host_sync.host_waits_for(UnsplitTransfer.of(V.graph.current_node)):
         return target
