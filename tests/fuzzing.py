@@ -268,6 +268,10 @@ def random_case(seed):
     budget = rng.choice([2**30, 2**30, 300, 0])
     choices = rng.random() < 0.3, rng.random() < 0.4, rng.choice([None, 0, 200])
     cuda_graphs, skipped_rows = rng.random() < 0.15, 2 if rng.random() < 0.15 else 0
+    # In stock too a custom op writes to the wrong part of such an input, which is among the limits.
+    skipped_rows = (
+        0 if any("negate_(t" in text or "negate_(u" in text for text in statements) else skipped_rows
+    )
     return Case(
         statements, results, trained, *flags, budget, *choices, weight_budget, cuda_graphs, skipped_rows
     )

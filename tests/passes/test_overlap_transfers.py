@@ -297,18 +297,18 @@ def two_short_layers(x, weights):
     return x
 
 
-def weights_cast_on_the_host(x, weights):
-    return layers(x, [weight.to(x.dtype) for weight in weights])
+def halves_of_weights(x, weights):
+    return two_short_layers(x, [weight[:, :WIDTH] for weight in weights])
 
 
 @pytest.mark.parametrize(
-    ("function", "rows", "dtype"),
-    [(two_short_layers, WIDTH, torch.bfloat16), (weights_cast_on_the_host, 4 * WIDTH, torch.float32)],
-    ids=["the waits cost more than it gains", "stock's copies are from pinned memory"],
+    ("function", "rows", "columns"),
+    [(two_short_layers, WIDTH, WIDTH), (halves_of_weights, 2 * WIDTH, 2 * WIDTH)],
+    ids=["the waits cost more than it gains", "the sources are packed into pageable memory"],
 )
-def test_an_overlap_that_would_lose_to_stock_is_declined(gpu, function, rows, dtype):
+def test_an_overlap_that_would_lose_to_stock_is_declined(gpu, function, rows, columns):
     x = torch.empty(rows, WIDTH, dtype=torch.bfloat16, device="cuda")
-    report = fxpasses.explain(function, x, [torch.empty(WIDTH, WIDTH, dtype=dtype) for _ in range(2)])
+    report = fxpasses.explain(function, x, [torch.empty(WIDTH, columns, dtype=x.dtype) for _ in range(2)])
     remarks = [remark for remark in report.remarks if remark.pass_name == "overlap-transfers"]
     assert any("would not pay" in remark.message for remark in remarks)
 
