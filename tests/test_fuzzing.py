@@ -290,6 +290,9 @@ FOUND = {
     "a download after the last use of a pinned copy of its size": case(
         "a = (h1 + 1).pin_memory().long(); b = a[a > 2].sum() % 5; t = (d1 + b.cuda()).cpu()", "t"
     ),
+    "a download into an input, whose wait is that of a later upload": case(
+        "p0.copy_(d0, ASYNC); t = h0.view(torch.int16).to('cuda', ASYNC) + 1; u = t + d0.sum().item()", "t"
+    ),
 }
 if torch.__version__ < "2.12":
     # Stock moves the pinned tensor's constructor to the GPU, and fails.

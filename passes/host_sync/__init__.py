@@ -21,6 +21,7 @@ from .guarantees import (
 )
 from .placing import (
     OverlappedCopies,
+    an_uploads_wait_may_cover_downloads,
     merge_blocking_uploads,
     no_upload_is_awaited,
     place_waits,
@@ -31,6 +32,7 @@ from .unsplit import host_touches_target, host_waits_for
 
 __all__ = [
     "OverlappedCopies",
+    "an_uploads_wait_may_cover_downloads",
     "finish_before_return",
     "finish_last_kernel",
     "holds_the_host_anyway",

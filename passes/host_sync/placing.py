@@ -107,6 +107,11 @@ def uploads_whose_wait_covers_others(graph: fx.Graph, packed: Collection[Transfe
     return {t.node for t in packed if t.direction == "upload" and t.is_host_awaited}
 
 
+def an_uploads_wait_may_cover_downloads(transfers: list[Transfer]) -> bool:
+    """It does so for in-place ones, which need a wait of their own once they are on another stream."""
+    return any(t.direction == "upload" and t.is_host_awaited for t in transfers)
+
+
 def no_upload_is_awaited(graph: fx.Graph) -> bool:
     """Then neither the graph nor its caller may overwrite the source of one."""
     uploads = (transfer for transfer in transfers_in(graph) if transfer.direction == "upload")

@@ -103,10 +103,10 @@ class OverlapTransfers(Pass):
             return
         yield from self._barrier_remarks(graph, transfers)
         if write_backs := write_backs_in(graph):
-            snapshot = Snapshot(graph)
+            snapshot, is_awaited = Snapshot(graph), host_sync.an_uploads_wait_may_cover_downloads(transfers)
             with host_sync.keeping_callers_work_finished(graph):
                 for write_back in write_backs:
-                    split(write_back)
+                    split(write_back, is_awaited)
                 remarks = list(self._overlap(graph))
             if any(transfer.on_copy_stream for transfer in transfers_in(graph)):
                 protect_sources(graph)

@@ -36,10 +36,10 @@ def write_backs_in(graph: fx.Graph) -> list[WriteBack]:
     return found if _only_copies_touch_the_like(graph, found) else []
 
 
-def split(write_back: WriteBack) -> None:
+def split(write_back: WriteBack, is_awaited: bool) -> None:
     copy, host = write_back.copy, torch.device("cpu")
     start = insert(Start(copy.source, host, copy.non_blocking, False, into=copy.target), before=copy.node)
-    insert(Wait(start, copy.source, on_host=False), before=copy.node)
+    insert(Wait(start, copy.source, on_host=is_awaited), before=copy.node)
     for node in (write_back.epilogue, *copy.node.users, copy.node):
         node.graph.erase_node(node)
 
