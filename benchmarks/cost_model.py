@@ -35,7 +35,7 @@ from .harness import Example, Step, Workload, seconds, whole_call
 from .printing import print_result
 
 TOLERANCE = 0.15
-_SECONDS_EACH, _LEAST_ROUNDS, _MOST_ROUNDS = 1.0, 15, 200
+_SECONDS_EACH, _LEAST_ROUNDS, _MOST_ROUNDS = 3.0, 15, 300
 
 
 def _of(make: Callable[[], Workload]) -> Callable[[], Example]:

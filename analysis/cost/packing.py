@@ -15,7 +15,9 @@ from fxpasses.analysis.torch_internals import size_hint
 from .profile import DeviceProfile
 
 # Of `packing_time`: for a `cat` on the host, each further section, and a section that is copied out.
-_JOIN, _SECTION, _COPYING_OUT = 0.3, 0.3, 0.25
+_JOIN, _SECTION, _COPYING_OUT = 0.4, 0.3, 0.25
+# Of `packed_tensor_time`: a joined tensor needs no view on the GPU.
+_JOINED_TENSOR = 0.7
 # Of `launch_time`, for each tensor that gets storage of its own.
 _ALLOCATION = 0.3
 # A `cat` copies each tensor row by row, and starting a row takes as long as copying this many bytes.
@@ -24,8 +26,8 @@ _BYTES_FOR_A_ROW = 32
 
 def time_to_join(profile: DeviceProfile, tensors: int, result: torch.Tensor, dim: int) -> float:
     rows = tensors * math.prod(map(size_hint, result.shape[:dim]))
-    packing = profile.time_to_pack(tensors, hinted_bytes(result) + rows * _BYTES_FOR_A_ROW)
-    return packing - (1 - _JOIN) * profile.packing_time
+    copying = (hinted_bytes(result) + rows * _BYTES_FOR_A_ROW) / profile.packed_bytes_per_second
+    return _JOIN * profile.packing_time + _JOINED_TENSOR * tensors * profile.packed_tensor_time + copying
 
 
 def time_for_sections(profile: DeviceProfile, counts: Sequence[int], copied: Sequence[bool]) -> float:
