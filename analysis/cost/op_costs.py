@@ -16,6 +16,13 @@ from .profile import DeviceProfile
 
 # An estimate, for a few cores.
 HOST_FLOPS = 2e11
+# Of the first launch's time, as timed on the simulated card: the launcher is then in the processor's caches.
+_REPEATED_LAUNCH = 0.7
+
+
+def time_to_launch(profile: DeviceProfile, kernels: int) -> float:
+    """The host's, for Inductor's kernels, one right after another."""
+    return profile.triton_launch_time * (1 + _REPEATED_LAUNCH * (kernels - 1)) if kernels else 0.0
 
 
 class Costs:
@@ -31,7 +38,7 @@ class Costs:
     def launch_time(self, node: fx.Node) -> float:
         """The host's, for a node that has a kernel time."""
         kernel = self._fused_kernels(node.graph).get(node)
-        return self.profile.time_to_launch(kernel.launches) if kernel else self.profile.launch_time
+        return time_to_launch(self.profile, kernel.launches) if kernel else self.profile.launch_time
 
     def host_kernel_time(self, node: fx.Node) -> float:
         kernel = self._fused_kernels(node.graph).get(node)

@@ -13,8 +13,6 @@ from .cards import PROFILE_FORMAT, card_named, check_figure, load_card, read_pro
 FORMAT = PROFILE_FORMAT
 _DEFAULT = load_card()
 _CARDS_TOO = ("pageable_bytes_per_second", "kernel_latency")
-# Of the first launch's time, as timed on the simulated card: the launcher is then in the processor's caches.
-_REPEATED_LAUNCH = 0.7
 
 
 @dataclass(frozen=True)
@@ -54,10 +52,6 @@ class DeviceProfile:
     def copy_time(self, nbytes: int, is_pageable: bool = False) -> float:
         rate = self.pageable_bytes_per_second if is_pageable else self.link_bytes_per_second
         return self.copy_latency + nbytes / rate
-
-    def time_to_launch(self, kernels: int) -> float:
-        """Of Inductor's kernels, one right after another."""
-        return self.triton_launch_time * (1 + _REPEATED_LAUNCH * (kernels - 1)) if kernels else 0.0
 
     def time_to_pack(self, tensors: int, nbytes: int) -> float:
         return self.packing_time + tensors * self.packed_tensor_time + nbytes / self.packed_bytes_per_second

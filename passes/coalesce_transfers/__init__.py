@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import fx
 
 from fxpasses.analysis.cost.fusion import launches_of
+from fxpasses.analysis.cost.op_costs import time_to_launch
 from fxpasses.analysis.cost.packing import time_for_sections, time_to_join
 from fxpasses.analysis.cost.profile import DeviceProfile
 from fxpasses.analysis.graph.aliases import storage_owners
@@ -133,7 +134,7 @@ class CoalesceTransfers(Pass):
 
     def _joining_pays(self, cat: fx.Node, uploads: list[Transfer]) -> bool:
         seconds = time_to_join(self.profile, len(uploads), value_of(cat), dim_of(cat))
-        return self._pays(uploads, seconds, self.profile.time_to_launch(launches_of(cat)))
+        return self._pays(uploads, seconds, time_to_launch(self.profile, launches_of(cat)))
 
     def _packing_pays(self, group: list[Transfer], shared: set[fx.Node]) -> bool:
         sections = Counter(section_of(transfer, shared) for transfer in group)
