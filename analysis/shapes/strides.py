@@ -122,13 +122,13 @@ def _is_known_to_agree(node: fx.Node, name: str) -> bool:
     return name in _AGREE_ON_ANY_LAYOUT or (len(_operands(node)) == 1 and is_pointwise(name))
 
 
-@functools.cache
 def is_packed_for_a_copy(node: fx.Node) -> bool:
     """Whether it is known to have gaps or repeats, so that a kernel first makes one dense range of it."""
     layout = traced_layout(value_of(node))
     return layout is not None and layout.dense is False
 
 
+@functools.cache
 def is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
