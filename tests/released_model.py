@@ -1,5 +1,6 @@
-"""The module that the files in released/ were saved from."""
+"""The modules that the files in released/ were saved from."""
 
+import torch
 from torch import nn
 
 
@@ -15,6 +16,21 @@ class Warmup(nn.Module):
 
 def layers(x, weight):
     return x.cuda() @ weight.cuda()
+
+
+def stack():
+    """With the same weights under any torch."""
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    for number, weight in enumerate(model.parameters()):
+        weight.data = torch.arange(weight.numel()).add(number).sin().view(weight.shape) / 4
+    return model
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.ones(2, 8, device=model[0].weight.device)).square().sum().backward()
+        optimizer.step()
 
 
 RACY = """\
