@@ -18,7 +18,7 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
 
-# The linters cannot follow the editable install of the three source folders, so they read a built copy.
+# The linters cannot follow the editable install of the four source folders, so they read a built copy.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -46,7 +46,7 @@ models:
 # the package, so that is laid out here, with the entry point by which torch finds the backend.
 gpu-check:
 	rm -rf build/site && mkdir -p build/site/fxpasses-0.dist-info
-	cp -r toolkit build/site/fxpasses && cp -r analysis passes build/site/fxpasses/
+	cp -r toolkit build/site/fxpasses && cp -r analysis runtime passes build/site/fxpasses/
 	printf 'Name: fxpasses\nVersion: 0\n' > build/site/fxpasses-0.dist-info/METADATA
 	printf '[torch_dynamo_backends]\nfxpasses = fxpasses.backend:backend\n' \
 		> build/site/fxpasses-0.dist-info/entry_points.txt

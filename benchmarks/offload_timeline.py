@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import fxpasses
-from fxpasses.passes.runtime import staging
+from fxpasses.runtime import staging
 
 from .offload import GPU, llama
 

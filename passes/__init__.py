@@ -1,6 +1,8 @@
 """The graph rewrites. Each works alone, as one of Inductor's custom passes, or in a `Pipeline`."""
 
-from . import inductor, runtime  # noqa: F401
+from fxpasses import runtime  # noqa: F401
+
+from . import inductor  # noqa: F401
 from .check_counters import CheckCounters, CounterWarning
 from .coalesce_transfers import CoalesceTransfers
 from .elide_layout_copies import ElideLayoutCopies

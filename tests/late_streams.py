@@ -10,8 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fxpasses
-from fxpasses.passes.runtime import in_flight
-from fxpasses.passes.runtime.streams import copy_stream
+from fxpasses.runtime import in_flight
+from fxpasses.runtime.streams import copy_stream
 from fxpasses.testing.outcomes import outcome_of
 
 DELAY_CYCLES = 40_000_000

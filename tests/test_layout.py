@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-ALLOWED = {"analysis": ("fxpasses.analysis",), "passes": ("fxpasses.analysis", "fxpasses.passes")}
+ALLOWED = {
+    "analysis": ("fxpasses.analysis",),
+    "runtime": ("fxpasses.analysis", "fxpasses.runtime"),
+    "passes": ("fxpasses.analysis", "fxpasses.runtime", "fxpasses.passes"),
+}
 
 
 @pytest.mark.parametrize("folder", ALLOWED)
@@ -31,5 +35,5 @@ def test_no_pass_reads_an_argument_by_its_position_alone():
 
 
 def test_every_module_has_a_docstring():
-    sources = [path for folder in ("analysis", "passes", "toolkit") for path in (ROOT / folder).rglob("*.py")]
+    sources = [path for folder in (*ALLOWED, "toolkit") for path in (ROOT / folder).rglob("*.py")]
     assert [path for path in sources if not ast.get_docstring(ast.parse(path.read_text()))] == []

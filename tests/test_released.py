@@ -1,6 +1,5 @@
-"""What was written against the first release, or saved by it, still works. released/ holds its files."""
+"""What users stored with a released version still opens. released/ holds a file of each format."""
 
-import importlib
 import json
 import pickle
 from pathlib import Path
@@ -14,26 +13,6 @@ from fxpasses.analysis import DeviceProfile
 from fxpasses.cli import main
 
 RELEASED = Path(__file__).with_name("released")
-
-
-def test_every_released_module_imports():
-    for name in (RELEASED / "modules.txt").read_text().split():
-        assert importlib.import_module(name).__name__.startswith("fxpasses")
-
-
-def test_an_old_path_gives_the_very_same_objects():
-    from fxpasses.analysis.prover.queries import statically_known
-    from fxpasses.passes import ops
-    from fxpasses.passes.base import Pass
-    from fxpasses.virtual.gpu import VirtualGpu, virtual_gpu
-
-    assert statically_known is fxpasses.analysis.statically_known
-    assert (Pass, VirtualGpu, virtual_gpu) == (
-        fxpasses.passes.Pass,
-        fxpasses.VirtualGpu,
-        fxpasses.virtual_gpu,
-    )
-    assert ops.start_transfer is torch.ops.fxpasses.start_transfer.default
 
 
 def test_a_pickled_module_goes_on_counting():

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from . import analysis, moved, passes
+from . import analysis, passes
 from .batches import record_stream
 from .counters import persist_counters
 from .hooks import Registration, register
@@ -79,5 +79,4 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
-moved.keep_importable()
 config.read_environment()

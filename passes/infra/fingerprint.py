@@ -10,7 +10,7 @@ from pathlib import Path
 @functools.cache
 def package_fingerprint() -> str:
     digest = hashlib.sha256()
-    for package in ("fxpasses", "fxpasses.analysis", "fxpasses.passes"):
+    for package in ("fxpasses", "fxpasses.analysis", "fxpasses.runtime", "fxpasses.passes"):
         folder = Path(sys.modules[package].__path__[0])
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())

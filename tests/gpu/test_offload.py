@@ -13,7 +13,7 @@ from offloaded_models import layers, resident_and_offloaded, weight_bytes
 from torch import nn
 
 import fxpasses
-from fxpasses.passes.runtime import weights
+from fxpasses.runtime import weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxpasses.WeightBudgetWarning")]
 LAYER_BYTES = 64 * 65 * 4

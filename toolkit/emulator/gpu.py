@@ -10,7 +10,7 @@ from fxpasses.analysis.graph.source_lines import SourceLine
 from fxpasses.analysis.hazards.hazard import Hazard
 from fxpasses.card.environment import MAX_DEVICES
 from fxpasses.card.patching import Patches
-from fxpasses.passes.runtime import in_flight, streams, weights
+from fxpasses.runtime import in_flight, streams, weights
 
 from . import torch_hooks
 from .call_watcher import CallWatcher

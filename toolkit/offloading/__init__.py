@@ -1,6 +1,6 @@
 """`offload` and `restore`: a model runs on a GPU, while the weights that do not fit stay on the host."""
 
-from fxpasses.passes.runtime.weight_queue import WeightBudgetWarning
+from fxpasses.runtime.weight_queue import WeightBudgetWarning
 
 from .models import offload, restore
 

@@ -11,8 +11,8 @@ from torch import nn
 from fxpasses.devices import device_named, with_index
 from fxpasses.passes.inductor.weights import expect_fetches
 from fxpasses.passes.infra.options import byte_count
-from fxpasses.passes.runtime import weights
-from fxpasses.passes.runtime.weight_queue import Weight, WeightQueue
+from fxpasses.runtime import weights
+from fxpasses.runtime.weight_queue import Weight, WeightQueue
 
 from . import pinning
 from .planning import Plan, Slot, plan, slots_of

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fxpasses.passes.runtime import copies
+from fxpasses.runtime import copies
 
 # A gradient stays on the GPU until this many later ones have set out.
 _MOST_HELD = 2

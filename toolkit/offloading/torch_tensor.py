@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from fxpasses.analysis.dialect import Fetch, FetchRows, Store
 from fxpasses.card.torch_memory import map_values, values_in
 from fxpasses.card.torch_op_accesses import written_arguments
-from fxpasses.passes.runtime import weights
+from fxpasses.runtime import weights
 
 from . import torch_downloads as downloads
 from .torch_subclasses import like

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from fxpasses.batches import record_stream, tensors_in
 from fxpasses.devices import device_named, with_index
-from fxpasses.passes.runtime import streams
+from fxpasses.runtime import streams
 
 from .uploading import uploaded
 

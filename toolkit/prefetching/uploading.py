@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fxpasses.analysis.cuda_rules import ASYNC_PAGEABLE_BYTES
-from fxpasses.passes.runtime import packing
+from fxpasses.runtime import packing
 
 _LEAST_TO_PACK = 8
 

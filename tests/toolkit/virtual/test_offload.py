@@ -8,7 +8,7 @@ import torch
 from offloaded_models import inputs_for, layers, resident_and_offloaded, transformer
 
 import fxpasses
-from fxpasses.passes.runtime import in_flight
+from fxpasses.runtime import in_flight
 
 
 def test_generating_has_no_hazard(gpu):
