@@ -47,7 +47,7 @@ def driver_library(flags: Sequence[str] = ()) -> Path:
 
 
 def timed_ops_library(flags: Sequence[str] = ()) -> Path:
-    """What tells the card the size of each of torch's kernels. Only timing needs it."""
+    """What tells the card the size of each of torch's kernels."""
     return _built("libtimed_ops.so", functools.partial(_build_with_torch, "timed_ops.cpp"), flags)
 
 

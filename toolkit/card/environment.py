@@ -25,12 +25,11 @@ def environment_for(
         "mode": mode,
         "usage_folder": usage_folder,
         "trace": trace or "",
+        "timed_ops": timed_ops_library(),
     }
     settings["binary_version"] = binary_version(int(str(figures["capability"])))
     if trace:
         settings["allocations"] = allocations_library()
-    if is_timing:
-        settings["timed_ops"] = timed_ops_library()
     # Inductor's keys do not say which mode made an entry, and a real GPU must never load one of ours.
     digest = hashlib.sha256(repr([driver, figures]).encode()).hexdigest()[:16]
     caches = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or cache_folder(), f"{mode}-{digest}")

@@ -95,10 +95,18 @@ def _run_op(op: OpOverload, on_cuda: Callable[[], Any], arguments: dict[str, Any
 def _compute_queued(
     op: OpOverload, queued: dict[str, Any], seed: Callable[[], int] | None, line: int, targets: Any
 ) -> Any:
-    arguments, targets = map_values(DeviceTensor, DeviceTensor.on_host, (queued, targets))
+    arguments, targets = map_values(DeviceTensor, _reached, (queued, targets))
     results = compute(op, arguments, seed, targets)
     torch_trace.note_op(line, op, arguments, targets)
     return results
+
+
+def _reached(tensor: DeviceTensor) -> torch.Tensor:
+    """Memory that CUDA knows nothing of is out of a kernel's reach, though it is in the CPU's."""
+    if 0 not in tensor.shape and not quick.card_is_mapped(tensor.address):
+        raise IndexError("an illegal memory access was encountered")
+    torch_trace.open_to_kernel(tensor.address, tensor.nbytes)
+    return tensor.on_host()
 
 
 def _run_at_once(op: OpOverload, arguments: dict[str, Any]) -> Any:

@@ -55,12 +55,15 @@ def _replace_aten() -> None:
 
 
 def _replace_kernels(namespace: str) -> None:
-    if current_mode() == "timing":
-        timed_ops = ctypes.PyDLL(os.environ["FXPASSES_CARD_TIMED_OPS"])
-        for op in _cuda_ops(namespace):
-            timed_ops.card_time_op(
-                namespace.encode(), op._schema.name.encode(), op._schema.overload_name.encode()
-            )
+    size_op, is_timing = (
+        ctypes.PyDLL(os.environ["FXPASSES_CARD_TIMED_OPS"]).card_time_op,
+        current_mode() == "timing",
+    )
+    for op in _cuda_ops(namespace):
+        size_op(namespace.encode(), op._schema.name.encode(), op._schema.overload_name.encode(), is_timing)
+    if is_timing:
+        if namespace == "aten":
+            size_op(b"aten", b"aten::_local_scalar_dense", b"", is_timing)
         return
     # torch warns of each kernel that is replaced.
     with warnings.catch_warnings(action="ignore"):

@@ -50,10 +50,21 @@ def current_line() -> int:
 _line_finder = ctypes.CFUNCTYPE(ctypes.c_int)(current_line)
 
 
+def open_to_kernel(address: int, nbytes: int) -> None:
+    """Lets the kernel that the card is running now touch host memory which other work has guarded."""
+    if IS_ON and quick.card_is_host_memory(address):
+        quick.card_open_to_kernel(address, nbytes)
+
+
 def note_kernel(line: int, extents: Iterable[Extent]) -> None:
     """For the kernel that the card is running now."""
-    if IS_ON:
-        library.card_trace_kernel(line, json.dumps([*extents]).encode())
+    if not IS_ON:
+        return
+    library.card_trace_kernel(line, json.dumps(extents := [*extents]).encode())
+    for address, itemsize, shape, strides, is_write in extents:
+        if quick.card_is_host_memory(address):
+            length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            quick.card_guard_for_kernel(address, length * itemsize, is_write)
 
 
 def extents_of(tensors: Iterable[torch.Tensor], is_write: bool) -> list[Extent]:

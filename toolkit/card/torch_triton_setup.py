@@ -51,8 +51,7 @@ def _with_one_config(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def _sizing_inductors(run: Callable[..., Any]) -> Callable[..., Any]:
-    from .driver import quick
-    from .triton_sizes import size_of
+    from .triton_sizes import announce, size_of
 
     def sized_run(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         # This is on the host's measured time. The integer arguments follow the tensors, and settle all sizes.
@@ -60,7 +59,7 @@ def _sizing_inductors(run: Callable[..., Any]) -> Callable[..., Any]:
             size = autotuner.sizes_on_the_card[args[autotuner.tensor_count :]]
         except (AttributeError, KeyError):
             size = note_size(autotuner, args)
-        quick.card_size_next_kernel(*size)
+        announce(size, args)
         return run(autotuner, *args, **kwargs)
 
     def note_size(autotuner: Any, args: tuple[Any, ...]) -> Any:
@@ -82,16 +81,15 @@ def _sizing_inductors(run: Callable[..., Any]) -> Callable[..., Any]:
 def _sizing_users(run: Callable[..., Any]) -> Callable[..., Any]:
     def sized_run(function: Any, *args: Any, **kwargs: Any) -> Any:
         from .driver import quick
-        from .triton_sizes import size_of
+        from .triton_sizes import announce, size_of
 
-        quick.card_size_next_kernel(
-            *size_of(function.src, dict(zip(function.arg_names, args, strict=False)) | kwargs)
-        )
+        arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
+        announce(size_of(function.src, arguments), [*arguments.values()])
         try:
             return run(function, *args, **kwargs)
         finally:
             # A warm-up or an empty grid launches nothing.
-            quick.card_size_next_kernel(-1, 0, 0)
+            quick.card_size_next_kernel(-1, 0, 0, 0, 0)
 
     return sized_run
 
@@ -134,8 +132,11 @@ def _submit(stream: int, launch: Any, args: Iterable[Any]) -> None:
 
     def compute() -> None:
         footprints = Footprints(spans)
+        for span in spans:
+            torch_trace.open_to_kernel(*span)
 
         def touch(addresses: Any, itemsize: int, is_write: bool) -> None:
+            _count_link_traffic(addresses, itemsize, is_write)
             if not footprints.touch(addresses, itemsize, is_write):
                 _check_addresses(addresses)
 
@@ -143,6 +144,16 @@ def _submit(stream: int, launch: Any, args: Iterable[Any]) -> None:
         torch_trace.note_kernel(line, (extent for _, extent in footprints.extents()))
 
     kernel_thread.submit(stream, name, compute)
+
+
+def _count_link_traffic(addresses: Any, itemsize: int, is_write: bool) -> None:
+    import numpy
+
+    from .driver import quick
+
+    if addresses.size and quick.card_is_host_memory(int(addresses.flat[0])):
+        nbytes = len(numpy.unique(addresses)) * itemsize
+        quick.card_count_traffic(*((0, nbytes) if is_write else (nbytes, 0)))
 
 
 def _check_addresses(addresses: Any) -> None:

@@ -2,9 +2,13 @@
 
 import math
 import re
+import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from .driver import quick
 
 # As `Arithmetic` in native/kernel_size.h.
 _HALF, _TF32, _FLOAT = range(3)
@@ -12,8 +16,10 @@ _HALF, _TF32, _FLOAT = range(3)
 
 class KernelSize(NamedTuple):
     nbytes: float
-    flops: float = 0
-    arithmetic: int = _FLOAT
+    flops: float
+    arithmetic: int
+    # For each tensor: its position among the arguments, and the bytes of its loads and of its stores.
+    accesses: tuple[tuple[int, float, float], ...]
 
 
 def size_of(source: str, arguments: dict[str, Any], flops: float = 0) -> KernelSize:
@@ -23,18 +29,29 @@ def size_of(source: str, arguments: dict[str, Any], flops: float = 0) -> KernelS
     """
     counts = [value for name, value in arguments.items() if re.fullmatch(r"(\w|r\d_)numel", name)]
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    nbytes = 0.0
+    accesses = []
     for name, tensor in tensors.items():
         calls = re.findall(rf"tl\.(load|store|atomic_\w+)\((?:tl\.\w+\()?{name}\b", source)
         loads, stores = len(calls) - calls.count("store"), len(calls) - calls.count("load")
-        # A pointer that is not used directly is taken to be gone through once.
-        reached = [n * math.prod(counts) if counts and n else math.inf for n in (loads, stores) if n] or [
-            math.inf
-        ]
-        nbytes += sum(min(elements, _distinct_elements(tensor)) for elements in reached) * tensor.itemsize
+        reached = [n and (n * math.prod(counts) if counts else math.inf) for n in (loads, stores)]
+        # A pointer that is not used directly is taken to be read once.
+        loaded, stored = (min(n, _distinct_elements(tensor)) for n in (reached if calls else (math.inf, 0)))
+        accesses.append(([*arguments].index(name), loaded * tensor.itemsize, stored * tensor.itemsize))
     if any(tensor.itemsize <= 2 and tensor.is_floating_point() for tensor in tensors.values()):
-        return KernelSize(nbytes, flops, _HALF)
-    return KernelSize(nbytes, flops, _TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else _FLOAT)
+        arithmetic = _HALF
+    else:
+        arithmetic = _TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else _FLOAT
+    return KernelSize(sum(loaded + stored for _, loaded, stored in accesses), flops, arithmetic, (*accesses,))
+
+
+def announce(size: KernelSize, arguments: Sequence[Any]) -> None:
+    """Tells the card of the next launch, and of how much of its memory is the host's."""
+    start, up, down = time.perf_counter(), 0.0, 0.0
+    for position, loaded, stored in size.accesses:
+        if quick.card_is_host_memory(torch.Tensor.data_ptr(arguments[position])):
+            up, down = up + loaded, down + stored
+    quick.card_size_next_kernel(size.nbytes, size.flops, size.arithmetic, up, down)
+    quick.card_refund(time.perf_counter() - start)
 
 
 def _distinct_elements(tensor: torch.Tensor) -> int:

@@ -20,6 +20,8 @@ class Usage(ctypes.Structure):
         ("kernels", ctypes.c_double),
         ("copies", ctypes.c_double),
         ("unsized_kernels", ctypes.c_double),
+        ("uploaded_bytes", ctypes.c_double),
+        ("downloaded_bytes", ctypes.c_double),
         ("peak_pinned_bytes", ctypes.c_double),
         ("peak_device_bytes", ctypes.c_double * MAX_DEVICES),
         ("busy_seconds", ctypes.c_double * len(ENGINES) * MAX_DEVICES),
@@ -43,6 +45,7 @@ def _rows(usage: Usage) -> str:
     rows = {
         "time": f"{seconds * 1e3:,.3f} ms, from the first kernel or copy to the end of the last",
         "work": f"{usage.kernels:,.0f} kernels, {usage.copies:,.0f} copies",
+        "link": f"{usage.uploaded_bytes / _MIB:,.1f} MiB up, {usage.downloaded_bytes / _MIB:,.1f} MiB down",
         "host waits": f"{usage.host_waits:,.0f}, for {usage.host_wait_seconds * 1e3:,.3f} ms",
     }
     for device, peak in enumerate(usage.peak_device_bytes):

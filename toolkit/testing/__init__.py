@@ -5,6 +5,7 @@ from fxpasses.views.listing import format_graph
 from .assertions import assert_op_counts, assert_order, assert_unchanged
 from .capturing import capture, op_names
 from .equivalence import assert_equivalent
+from .link import link_bytes
 from .shrinking import shrink
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "assert_unchanged",
     "capture",
     "format_graph",
+    "link_bytes",
     "op_names",
     "shrink",
 ]

@@ -17,6 +17,8 @@
 #include <string>
 #include <vector>
 
+#include "kernel_size.h"
+
 namespace card {
 
 constexpr int MAX_DEVICES = 16;
@@ -62,6 +64,7 @@ struct Work {
   // Of a copy, for the checker. A kernel tells its own.
   Access source = {}, target = {};
   int line = NO_LINE;
+  Traffic traffic = {};
 };
 
 struct Stream;
@@ -127,9 +130,10 @@ void release_device_memory(int device, size_t size);
 void add_block(void* address, Block block);
 void remove_block(void* address);
 int device_memory_protection();
+bool is_host_memory(const void* address);
 
 // host_kernels.cpp. In a rehearsal, torch's CUDA code for an op runs, but its work is only counted.
-struct Rehearsal { bool is_on = false, is_cut_short = false; int steps = 0; };
+struct Rehearsal { bool is_on = false, is_cut_short = false; int steps = 0; Traffic traffic = {}; };
 Rehearsal& rehearsal();
 cudaError_t take_kernel_error();
 bool is_kernel_thread();
@@ -173,9 +177,10 @@ cudaError_t launch(void* stream, const char* name);
 // usage.cpp. The layout is that of `Usage` in usage.py.
 struct Usage {
   double first_start, last_end, host_waits, host_wait_seconds, kernels, copies, unsized_kernels;
-  double peak_pinned_bytes, peak_device_bytes[MAX_DEVICES], busy_seconds[MAX_DEVICES][NONE];
+  double uploaded_bytes, downloaded_bytes, peak_pinned_bytes, peak_device_bytes[MAX_DEVICES], busy_seconds[MAX_DEVICES][NONE];
 };
 Usage& usage();
+void count(Traffic traffic);
 
 }  // namespace card
 

@@ -11,8 +11,10 @@ namespace {
 constexpr size_t SMALL_COPY_BYTES = 64 << 10;
 constexpr size_t MOST_ZEROED_BYTES = 4 << 20;
 
-Work over_the_link(Engine engine, size_t size, double rate, std::function<void()> run) {
-  return {engine, figures().copy_latency + size / rate, std::move(run)};
+Work on_a_copy_engine(Engine engine, size_t size, double rate, std::function<void()> run, Traffic traffic) {
+  Work work = {engine, figures().copy_latency + size / rate, std::move(run)};
+  work.traffic = traffic;
+  return work;
 }
 
 void submit_copy(Stream& stream, Work work, const void* target, const void* source, size_t size) {
@@ -23,19 +25,20 @@ void submit_copy(Stream& stream, Work work, const void* target, const void* sour
 }
 
 // The source may change as soon as the call returns, but the call orders nothing.
-cudaError_t upload_pageable(void* target, const void* source, size_t size, Stream& stream) {
+cudaError_t upload_pageable(void* target, const void* source, size_t size, Stream& stream, Traffic traffic) {
   const Figures& card = figures();
   if (!card.is_timing) {
     auto staged = std::make_shared<std::string>(static_cast<const char*>(source), size);
-    submit_copy(stream, {UPLOAD, 0, [=] { memcpy(target, staged->data(), size); }}, target, nullptr, size);
+    auto run = [=] { memcpy(target, staged->data(), size); };
+    submit_copy(stream, on_a_copy_engine(UPLOAD, size, card.link_bytes_per_second, run, traffic), target, nullptr, size);
     return cudaSuccess;
   }
   if (size <= SMALL_COPY_BYTES) {
     spend(size / card.pageable_bytes_per_second);
-    submit(stream, over_the_link(UPLOAD, size, card.link_bytes_per_second, nullptr));
+    submit(stream, on_a_copy_engine(UPLOAD, size, card.link_bytes_per_second, nullptr, traffic));
     return cudaSuccess;
   }
-  submit(stream, over_the_link(UPLOAD, size, card.pageable_bytes_per_second, nullptr));
+  submit(stream, on_a_copy_engine(UPLOAD, size, card.pageable_bytes_per_second, nullptr, traffic));
   return wait_on_host(tail_of(stream));
 }
 
@@ -43,35 +46,43 @@ cudaError_t upload_pageable(void* target, const void* source, size_t size, Strea
 
 extern "C" {
 
-cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind, cudaStream_t handle) {
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind, cudaStream_t handle) {
   const Figures& card = figures();
   spend(card.copy_call_time);
   if (!size) return cudaSuccess;
   Stream& stream = stream_of(handle);
   const Block *to = block_at(target), *from = block_at(source);
   bool is_to_device = to && to->is_on_device, is_from_device = from && from->is_on_device;
-  if (rehearsal().is_on && !is_to_device) {
+  // torch takes mapped host memory for the device's own.
+  bool is_read_back = !is_to_device && kind != cudaMemcpyDeviceToDevice;
+  Traffic traffic = {is_to_device && !is_from_device ? double(size) : 0, is_from_device && !is_to_device ? double(size) : 0};
+  if (rehearsal().is_on && is_read_back) {
     rehearsal().is_cut_short = true;
     return fail(cudaErrorNotPermitted, "a rehearsal has no values to read");
   }
   if (stream.capture && !(to && from)) return refuse_in_capture(stream, "a copy of pageable memory");
   if (!rehearsal().is_on) usage().copies++;
   // With no values, a size or a flag that the program reads back is at least always the same.
-  if (card.is_timing && !is_to_device && size <= SMALL_COPY_BYTES) memset(target, 0, size);
+  if (card.is_timing && is_read_back && size <= SMALL_COPY_BYTES) memset(target, 0, size);
 
   auto run = [=] { memmove(target, source, size); };
   if (!to) {
-    submit_copy(stream, over_the_link(DOWNLOAD, size, card.pageable_bytes_per_second, run), target, source, size);
+    submit_copy(stream, on_a_copy_engine(DOWNLOAD, size, card.pageable_bytes_per_second, run, traffic), target, source, size);
     // CUDA may hold the host here, but promises no order.
     if (is_checking()) return cudaSuccess;
     // The host is held anyway. Indices that it reads back are then in range.
     if (card.is_timing && size <= MOST_ZEROED_BYTES) memset(target, 0, size);
     return wait_on_host(tail_of(stream));
   }
-  if (!from) return upload_pageable(target, source, size, stream);
+  if (!from) return upload_pageable(target, source, size, stream, traffic);
+  if (card.is_timing && !is_to_device && !is_from_device && !stream.capture) {
+    // CUDA's manual, "API synchronization behavior": a copy from host to host is fully synchronous.
+    submit(stream, on_a_copy_engine(NONE, size, card.pageable_bytes_per_second, nullptr, traffic));
+    return wait_on_host(tail_of(stream));
+  }
   bool is_within_a_device = is_to_device && is_from_device && to->device == from->device;
   Work work = is_within_a_device ? Work{COMPUTE, card.kernel_latency + 2 * size / card.memory_bytes_per_second, run}
-                                 : over_the_link(is_from_device ? DOWNLOAD : UPLOAD, size, card.link_bytes_per_second, run);
+                                 : on_a_copy_engine(is_from_device ? DOWNLOAD : UPLOAD, size, card.link_bytes_per_second, run, traffic);
   submit_copy(stream, std::move(work), target, source, size);
   return cudaSuccess;
 }
@@ -87,8 +98,9 @@ cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpy
 
 cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t stream) {
   spend(figures().launch_call_time);
-  double seconds = figures().kernel_latency + size / figures().memory_bytes_per_second;
-  submit_copy(stream_of(stream), {COMPUTE, seconds, [=] { memset(target, value, size); }}, target, nullptr, size);
+  Work work = {COMPUTE, figures().kernel_latency + size / figures().memory_bytes_per_second, [=] { memset(target, value, size); }};
+  work.traffic.down = is_host_memory(target) ? size : 0;
+  submit_copy(stream_of(stream), std::move(work), target, nullptr, size);
   return cudaSuccess;
 }
 

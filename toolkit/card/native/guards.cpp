@@ -1,6 +1,6 @@
-// Under `fxpasses check`, sees the host touch pinned memory that a copy is using, whatever code does so.
+// Under `fxpasses check`, sees the host touch pinned memory that a copy or a kernel is using, whatever code does so.
 //
-// While a copy is in flight its pages are protected. A fault on its bytes goes to the trace, and ends the
+// While either is in flight its pages are protected. A fault on its bytes goes to the trace, and ends the
 // guard. A fault on other bytes of the page is let through for one instruction.
 #include <pthread.h>
 #include <signal.h>

@@ -60,10 +60,13 @@ extern "C" {
 
 void card_limit_pending(void* stream);
 
+// It has the traffic of the rehearsal before it, if there was one.
 void card_submit_kernel(void* stream, int64_t number) {
   std::shared_ptr<HostKernel> kernel(new HostKernel{number});
   usage().kernels++;
-  submit(stream_of(stream), {COMPUTE, 0, [kernel] { kernel->run(); }});
+  Work work = {COMPUTE, 0, [kernel] { kernel->run(); }};
+  work.traffic = std::exchange(rehearsal().traffic, {});
+  submit(stream_of(stream), std::move(work));
   card_limit_pending(stream);
 }
 
@@ -94,11 +97,12 @@ int64_t card_pop_dropped_kernel() {
 
 int card_is_rehearsing() { return rehearsal().is_on; }
 
-void card_begin_rehearsal() { rehearsal() = {true, false, 0}; }
+void card_begin_rehearsal() { rehearsal() = {true, false, 0, {}}; }
 
 // The number of kernels and copies that the op would have queued, or -1 if it could not go on.
 int card_end_rehearsal() {
   Rehearsal ended = std::exchange(rehearsal(), {});
+  rehearsal().traffic = ended.traffic;
   if (ended.is_cut_short) cudaGetLastError();
   return ended.is_cut_short ? -1 : ended.steps;
 }

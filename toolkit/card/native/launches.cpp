@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "card.h"
-#include "kernel_size.h"
 
 namespace card {
 namespace {
@@ -17,6 +16,7 @@ struct Launching {
   void* stream = nullptr;
   // Negative when not known.
   double next_kernel_seconds = -1;
+  Traffic next_kernel_traffic = {};
   double refund = 0;
   int open_ops = 0, launches_in_op = 0;
   void* stream_of_op = nullptr;
@@ -38,10 +38,17 @@ std::string demangled(const char* name) {
   return result.substr(0, 200);
 }
 
-double roofline_seconds(double bytes, double flops, Arithmetic arithmetic) {
+double roofline_seconds(double bytes, double flops, Arithmetic arithmetic, Traffic traffic) {
   const Figures& card = figures();
   const double rates[] = {card.half_flops, card.tf32_flops, card.float_flops, card.double_flops};
-  return std::max(bytes / card.memory_bytes_per_second, flops / rates[arithmetic]);
+  double on_the_link = std::max(traffic.up, traffic.down) / card.link_bytes_per_second;
+  return std::max({bytes / card.memory_bytes_per_second, flops / rates[arithmetic], on_the_link});
+}
+
+void submit_kernel(void* stream, double seconds, Traffic traffic) {
+  Work work = {COMPUTE, seconds, nullptr};
+  work.traffic = traffic;
+  submit(stream_of(stream), std::move(work));
 }
 
 }  // namespace
@@ -61,14 +68,15 @@ cudaError_t launch(void* stream, const char* name) {
     usage().unsized_kernels++;
   }
   if (card.is_timing) usage().kernels++;
-  submit(stream_of(stream), {COMPUTE, card.kernel_latency + std::max(seconds, 0.0), nullptr});
+  submit_kernel(stream, card.kernel_latency + std::max(seconds, 0.0), std::exchange(launching.next_kernel_traffic, {}));
   return cudaSuccess;
 }
 
 extern "C" {
 
-void card_size_next_kernel(double bytes, double flops, Arithmetic arithmetic) {
-  launching.next_kernel_seconds = bytes < 0 ? -1 : roofline_seconds(bytes, flops, arithmetic);
+void card_size_next_kernel(double bytes, double flops, Arithmetic arithmetic, double up, double down) {
+  launching.next_kernel_traffic = {up, down};
+  launching.next_kernel_seconds = bytes < 0 ? -1 : roofline_seconds(bytes, flops, arithmetic, {up, down});
 }
 
 int card_begin_op() {
@@ -76,14 +84,14 @@ int card_begin_op() {
   return std::exchange(launching.launches_in_op, 0);
 }
 
-void card_end_op(int begun, double bytes, double flops, Arithmetic arithmetic) {
+void card_end_op(int begun, double bytes, double flops, Arithmetic arithmetic, Traffic traffic) {
   launching.open_ops--;
   if (std::exchange(launching.launches_in_op, begun)) {
-    submit(stream_of(launching.stream_of_op), {COMPUTE, roofline_seconds(bytes, flops, arithmetic), nullptr});
+    submit_kernel(launching.stream_of_op, roofline_seconds(bytes, flops, arithmetic, traffic), traffic);
   }
 }
 
-void card_refund(double seconds) { launching.refund = seconds; }
+void card_refund(double seconds) { launching.refund += seconds; }
 
 // For the stand-ins of library calls.
 int card_launch(void* stream, const char* name) { return launch(stream, name); }

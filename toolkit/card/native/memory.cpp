@@ -53,6 +53,12 @@ const Block* block_at(const void* pointer) {
   return address < start + block.size ? &block : nullptr;
 }
 
+bool is_host_memory(const void* address) {
+  Locked locked;
+  const Block* block = block_at(address);
+  return block && !block->is_on_device;
+}
+
 void add_block(void* address, Block block) {
   Locked locked;
   Memory& memory = immortal<Memory>();
@@ -90,6 +96,7 @@ extern "C" {
 
 // Whether a kernel may touch the address.
 int card_is_mapped(const void* address) { return block_at(address) != nullptr; }
+int card_is_host_memory(const void* address) { return is_host_memory(address); }
 
 cudaError_t cudaMalloc(void** address, size_t size) {
   int device = current_device();
@@ -114,6 +121,12 @@ cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
   }
   spend_pinning(size);
   add_block(address, {size, false, current_device(), true});
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* address, unsigned) {
+  if (!is_host_memory(address)) return fail(cudaErrorInvalidValue, "invalid argument");
+  *on_device = address;
   return cudaSuccess;
 }
 

@@ -38,9 +38,13 @@ void submit(Stream& stream, Work work) {
   Locked locked;
   if (rehearsal().is_on) {
     rehearsal().steps++;
-  } else if (stream.capture) {
-    capture_work(stream, std::move(work));
-  } else if (figures().is_timing) {
+    rehearsal().traffic.up += work.traffic.up;
+    rehearsal().traffic.down += work.traffic.down;
+    return;
+  }
+  if (stream.capture) return capture_work(stream, std::move(work));
+  count(work.traffic);
+  if (figures().is_timing) {
     occupy(stream, work);
   } else if (is_checking()) {
     locked.unlock();

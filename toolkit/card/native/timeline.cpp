@@ -45,11 +45,18 @@ void spend(double seconds) {
 
 void occupy(Stream& stream, const Work& work) {
   double start = std::max(now(), stream.tail.time);
-  if (work.engine != NONE) {
-    start = book(immortal<Engines>().of[stream.device][work.engine], start, work.seconds);
-    usage().busy_seconds[stream.device][work.engine] += work.seconds;
-  }
-  stream.tail.time = start + work.seconds;
+  double end = start + work.seconds;
+  auto take = [&](Engine engine, double seconds) {
+    double booked = book(immortal<Engines>().of[stream.device][engine], start, seconds);
+    usage().busy_seconds[stream.device][engine] += seconds;
+    end = std::max(end, booked + seconds);
+    return booked;
+  };
+  if (work.engine != NONE) start = take(work.engine, work.seconds);
+  // A kernel that touches host memory shares the link with the copies.
+  if (work.engine == COMPUTE && work.traffic.up) take(UPLOAD, work.traffic.up / figures().link_bytes_per_second);
+  if (work.engine == COMPUTE && work.traffic.down) take(DOWNLOAD, work.traffic.down / figures().link_bytes_per_second);
+  stream.tail.time = end;
   if (!usage().first_start) usage().first_start = start;
   usage().last_end = std::max(usage().last_end, stream.tail.time);
 }

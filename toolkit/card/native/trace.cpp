@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <list>
 
 #include "card.h"
 
@@ -18,6 +19,8 @@ constexpr int UNCONNECTED = -1;
 int connection = UNCONNECTED;
 int (*line_finder)() = nullptr;
 Stream* running_stream = nullptr;
+// Of the kernel that is running: the host memory that is open to it, and what it has touched of that.
+struct RunningKernel { std::list<Unguarded> opened; std::vector<Access> touched; };
 
 // A forked child has a trace of its own.
 const int disconnect_on_fork = pthread_atfork(nullptr, nullptr, [] {
@@ -60,15 +63,19 @@ void write_to_trace(std::string message) {
 
 void run_and_trace(Stream& stream, const Work& work) {
   Access source = work.source, target = work.target;
+  std::vector<Access> accesses = {source, target};
   run_alone([&] {
     running_stream = &stream;
     if (target.size) trace("run_copy", stream, work.line, "[" + as_json(source) + "," + as_json(target) + "]");
     Unguarded reading(source), writing(target);
     if (work.run) work.run();
+    RunningKernel kernel = std::move(immortal<RunningKernel>());
+    immortal<RunningKernel>() = {};
+    accesses.insert(accesses.end(), kernel.touched.begin(), kernel.touched.end());
   });
   Locked locked;
-  for (Access access : {source, target}) add_guard(access);
-  enqueue(stream, {NONE, 0, [=] { for (Access access : {source, target}) remove_guard(access); }});
+  for (Access access : accesses) add_guard(access);
+  enqueue(stream, {NONE, 0, [=] { for (Access access : accesses) remove_guard(access); }});
 }
 
 extern "C" {
@@ -76,6 +83,8 @@ extern "C" {
 void card_find_lines_with(int (*finder)()) { line_finder = finder; }
 void card_trace(const char* message) { write_to_trace(message); }
 void card_trace_kernel(int line, const char* extents) { trace("run_kernel", *running_stream, line, std::string(extents)); }
+void card_open_to_kernel(void* start, size_t size) { immortal<RunningKernel>().opened.emplace_back(Access{start, size}); }
+void card_guard_for_kernel(void* start, size_t size, bool is_write) { immortal<RunningKernel>().touched.push_back({start, size, is_write}); }
 void card_trace_allocation(void* address, size_t size, void* stream) { trace("allocate", address, size, stream_of(stream)); }
 void card_trace_free(void* address) { trace("free", address); }
 

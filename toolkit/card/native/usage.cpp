@@ -27,6 +27,13 @@ Usage& usage() {
   return *counters;
 }
 
+void count(Traffic traffic) {
+  Locked locked;
+  usage().uploaded_bytes += traffic.up;
+  usage().downloaded_bytes += traffic.down;
+}
+
 extern "C" const Usage* card_usage() { return &usage(); }
+extern "C" void card_count_traffic(double up, double down) { count({up, down}); }
 
 }  // namespace card

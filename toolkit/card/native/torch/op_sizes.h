@@ -5,6 +5,7 @@
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 
+#include <cmath>
 #include <regex>
 
 #include "../kernel_size.h"
@@ -32,8 +33,32 @@ inline double bytes_of(const c10::IValue& value) {
   return bytes;
 }
 
+inline bool is_on_the_host(const at::Tensor& tensor) {
+  return bytes_of(tensor) && tensor.has_storage() && card_is_host_memory(tensor.storage().data());
+}
+
+// Of CUDA tensors whose memory is the host's.
+inline double host_bytes_of(const c10::IValue& value) {
+  if (value.isTensor()) return is_on_the_host(value.toTensor()) ? bytes_of(value) : 0;
+  double bytes = 0;
+  if (value.isList()) {
+    for (const c10::IValue& member : value.toListRef()) bytes += host_bytes_of(member);
+  }
+  return bytes;
+}
+
+// A product reads one factor again for each tile of the other, and nothing caches host memory.
+inline double repeated_reads(const at::Tensor& factor, double length_of_the_other) {
+  constexpr double TILE = 128;
+  return is_on_the_host(factor) ? bytes_of(factor) * std::max(std::ceil(length_of_the_other / TILE) - 1, 0.0) : 0;
+}
+
 struct OpSize {
   double bytes = 0, flops = 0;
+  Traffic traffic = {};
+  bool gathers_from_the_host = false;
+  // Of a convolution, whose number of positions only the result tells.
+  at::Tensor filters;
   // What each element of the result adds, for sizes that the arguments alone do not give.
   double flops_per_result = 0, reads_per_result_byte = 0;
   Arithmetic arithmetic = FLOAT_ARITHMETIC;
@@ -68,7 +93,13 @@ class OpSizer {
       double bytes = bytes_of(arguments[index]);
       if (is_read) size.bytes += access_ == SCATTERS ? 2 * bytes : bytes;
       if (is_written && schema_.returns().empty()) size.bytes += bytes;
+      double host_bytes = host_bytes_of(arguments[index]);
+      if (is_read) size.traffic.up += host_bytes;
+      if (is_written && schema_.returns().empty()) size.traffic.down += host_bytes;
     }
+    bool is_first_on_the_host = access_ != READS_ALL && host_bytes_of(arguments[0]);
+    size.gathers_from_the_host = access_ == GATHERS && is_first_on_the_host;
+    if (access_ == SCATTERS && is_first_on_the_host) size.traffic.down += size.bytes / 2;
     if (access_ == GATHERS) size.reads_per_result_byte = 1;
     if (work_ == PRODUCT) add_product(arguments, size);
     if (work_ == CONVOLUTION) add_convolution(arguments, size);
@@ -78,7 +109,12 @@ class OpSizer {
 
   void after(Values results, OpSize& size) const {
     if (access_ == SCATTERS) return;
-    for (const c10::IValue& result : results) size.bytes += bytes_of(result) * (1 + size.reads_per_result_byte);
+    for (const c10::IValue& result : results) {
+      size.bytes += bytes_of(result) * (1 + size.reads_per_result_byte);
+      size.traffic.down += host_bytes_of(result);
+    }
+    if (size.gathers_from_the_host) size.traffic.up += bytes_of(results[0]);
+    if (size.filters.defined()) size.traffic.up += repeated_reads(size.filters, positions_of(results[0].toTensor()));
     if (size.flops_per_result) size.flops = size.flops_per_result * results[0].toTensor().numel();
   }
 
@@ -86,6 +122,8 @@ class OpSizer {
   const c10::IValue& named(Values arguments, const char* name) const {
     return arguments[schema_.argumentIndexWithName(name).value()];
   }
+
+  static double positions_of(const at::Tensor& image) { return image.numel() ? image.numel() / image.size(1) : 0; }
 
   static Arithmetic arithmetic_of(const at::Tensor& operand, at::Float32Op op) {
     if (operand.itemsize() <= 2) return HALF_ARITHMETIC;
@@ -97,6 +135,8 @@ class OpSizer {
   void add_product(Values arguments, OpSize& size) const {
     const at::Tensor &left = arguments[first_factor_].toTensor(), &right = arguments[first_factor_ + 1].toTensor();
     size.flops = 2.0 * left.numel() * (right.dim() > 1 ? right.size(-1) : 1);
+    size.traffic.up += repeated_reads(left, right.dim() > 1 ? right.size(-1) : 1);
+    size.traffic.up += repeated_reads(right, left.dim() > 1 ? left.size(-2) : 1);
     size.arithmetic = arithmetic_of(left, at::Float32Op::MATMUL);
   }
 
@@ -114,6 +154,8 @@ class OpSizer {
     } else {
       size.flops_per_result = per_element;
     }
+    if (is_backward_) size.traffic.up += repeated_reads(weight, positions_of(named(arguments, "input").toTensor()));
+    if (!is_backward_) size.filters = weight;
     size.arithmetic = arithmetic_of(weight, at::Float32Op::CONV);
   }
 
@@ -130,6 +172,9 @@ class OpSizer {
     bool is_causal = schema_.argumentIndexWithName("is_causal") ? named(arguments, "is_causal").toBool()
                                                                 : named(arguments, "custom_mask_type").toInt() != 0;
     size.flops = 2.0 * query.numel() * keys * (is_backward_ ? 5 : 2) * (is_causal ? 0.5 : 1);
+    for (const char* name : {"key", "value"}) {
+      size.traffic.up += repeated_reads(named(arguments, name).toTensor(), query.size(has_heads_first ? -2 : -3));
+    }
     size.arithmetic = arithmetic_of(query, at::Float32Op::MATMUL);
   }
 
