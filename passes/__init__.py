@@ -1,6 +1,6 @@
 """The graph rewrites. Each works alone, as one of Inductor's custom passes, or in a `Pipeline`."""
 
-from fxpasses import runtime  # noqa: F401
+import fxpasses.runtime  # noqa: F401
 
 from . import inductor  # noqa: F401
 from .check_counters import CheckCounters, CounterWarning
@@ -17,6 +17,7 @@ from .overlap_transfers import OverlapTransfers
 from .propagate_strides import PropagateStrides
 from .record_streams import RecordStreams, StreamRaceWarning
 from .repeat_uploads import RepeatUploads
+from .schedule_weights import ScheduleWeights
 
 __all__ = [
     "ActivationBudgetWarning",
@@ -33,6 +34,7 @@ __all__ = [
     "RecordStreams",
     "Remark",
     "RepeatUploads",
+    "ScheduleWeights",
     "StreamRaceWarning",
     "TorchSupportWarning",
     "VerificationError",

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.cost.fusion import can_fuse
-from fxpasses.analysis.dialect import Fetch, HostGradient, UnsplitTransfer
+from fxpasses.analysis.dialect import Fetch, UnsplitTransfer
 from fxpasses.analysis.graph.aliases import is_view, storage_owners
 from fxpasses.analysis.graph.effects import Effect, effect_of, written_by
 from fxpasses.analysis.graph.nodes import (
@@ -42,8 +42,7 @@ _WEIGHT_ARGUMENTS = {
 class RepeatUploads(Pass):
     """Gives backward its own upload of each weight that a matmul or a convolution got from the host.
 
-    Forward then saves the host's tensor, so autograd raises if that is changed before backward. The
-    gradient of an offloaded weight is downloaded as soon as backward has it.
+    Forward then saves the host's tensor, so autograd raises if that is changed before backward.
 
     >>> import torch
     >>> import fxpasses
@@ -59,7 +58,7 @@ class RepeatUploads(Pass):
 
     def may_change(self, graph: fx.Graph) -> bool:
         return (is_backward(graph) or stage_of(graph) == "pre_grad") and bool(
-            UnsplitTransfer.all_in(graph) or Fetch.all_in(graph) or _trained_offloaded_weights(graph)
+            UnsplitTransfer.all_in(graph) or Fetch.all_in(graph)
         )
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
@@ -67,13 +66,6 @@ class RepeatUploads(Pass):
             return
         if stage == "pre_grad":
             _note_batches(graph)
-            for weight in _trained_offloaded_weights(graph):
-                users = list(weight.users)
-                marked = insert(
-                    HostGradient(weight), before=min(users), like=min(users), value=value_of(weight)
-                )
-                for user in users:
-                    user.replace_input_with(weight, marked)
             return
         origins = _made_of_uploads(graph)
         weights = _weights(graph, origins)
@@ -86,21 +78,6 @@ class RepeatUploads(Pass):
             yield self.applied(
                 upload, f"backward uploads these {hinted_bytes(value_of(upload)):,} bytes again"
             )
-
-
-def _trained_offloaded_weights(graph: fx.Graph) -> list[fx.Node]:
-    """Of Dynamo's graph, and not yet marked."""
-    if not torch.is_grad_enabled():
-        return []
-    return [
-        node
-        for node in graph.find_nodes(op="placeholder")
-        if getattr(value := node.meta.get("example_value"), "is_offloaded", False)
-        and value.requires_grad
-        and value.is_leaf
-        and node.users
-        and not any(HostGradient.match(user) or node in written_by(user) for user in node.users)
-    ]
 
 
 def _note_batches(graph: fx.Graph) -> None:
@@ -173,7 +150,7 @@ def _repeated(
         return node
     if node not in again:
         if fetch := Fetch.match(node):
-            again[node] = insert(dataclasses.replace(fetch, for_backward=True), before=before)
+            again[node] = insert(dataclasses.replace(fetch, for_backward=True, after=None), before=before)
         elif upload := UnsplitTransfer.match(node):
             # Awaited, since an optimizer on the host may write to the weight as soon as backward returns.
             repeat = dataclasses.replace(upload, non_blocking=True, awaited=True, is_repeat=True)

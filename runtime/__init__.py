@@ -1,4 +1,4 @@
-"""What the dialect's ops do when they run."""
+"""Owns memory and streams, and moves the bytes: what the dialect's ops do when they run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from fxpasses.analysis import dialect
 from fxpasses.analysis.dialect.op import library
 
-from . import checks, copies, packing, user_streams, waits, weights
+from . import checks, copies, packing, user_streams, waits, weight_access
 
 
 def _nothing(*args: Any) -> None:
@@ -27,9 +27,11 @@ _KERNELS: dict[type[dialect.Op], Callable[..., Any]] = {
     dialect.Join: packing.join,
     dialect.Pack: packing.pack,
     dialect.Unpack: packing.unpack,
-    dialect.Fetch: weights.fetch,
-    dialect.FetchRows: weights.fetch_rows,
-    dialect.Store: weights.store_,
+    dialect.Fetch: weight_access.fetch,
+    dialect.FetchRows: weight_access.fetch_rows,
+    dialect.ReleaseWeights: weight_access.release_weights,
+    dialect.Store: weight_access.store_,
+    dialect.ParkGradient: weight_access.park_gradient,
     dialect.Sync: user_streams.sync,
     dialect.EnterStream: user_streams.enter_stream,
     dialect.LeaveStream: user_streams.leave_stream,
@@ -44,3 +46,6 @@ for _op, _kernel in _KERNELS.items():
     library.impl(_op.name, _kernel, "CompositeExplicitAutograd")
     # Inductor's code calls this directly: the dispatcher takes longer than most of the kernels do.
     _op.op.kernel = _kernel
+# And these, where it knows more than the ops' schemas say.
+dialect.Fetch.op.borrow = weight_access.borrow
+dialect.ReleaseWeights.op.drop = weight_access.drop_uploads

@@ -11,7 +11,7 @@ import torch
 
 from fxpasses.analysis.dialect.transfers import ALWAYS
 
-from . import in_flight, staging, streams
+from . import in_flight, pool, staging, streams
 from .in_flight import CopyInFlight, PlainCopy
 
 _HOST = torch.device("cpu")
@@ -56,7 +56,7 @@ def start_transfer(
     target = torch.empty_like(source, device=device)
     copy = CopyInFlight(target, source, caller, chunk, non_blocking)
     if copy_stream:
-        copy.move_to(streams.copy_stream(caller, "upload"))
+        copy.move_to(pool.copy_stream(caller, "upload"))
         ahead = in_flight.thread.ahead
         if ahead.uploaded_bytes + target.nbytes > budget:
             # A dynamic size has outgrown the plan: the memory is taken again at the wait.
@@ -66,16 +66,6 @@ def start_transfer(
         ahead.uploaded_bytes += target.nbytes
     # A pageable copy holds the host, so it is made at the wait, once the kernels beside it are queued.
     if not copy_stream or source.is_pinned():
-        copy.issue(target)
-    return target
-
-
-def start_unbudgeted_upload(source: torch.Tensor, caller: torch.Stream) -> torch.Tensor:
-    """On the copy stream, for a caller that counts the bytes itself."""
-    target = torch.empty_like(source, device=caller.device)
-    copy = CopyInFlight(target, source, caller, 0)
-    copy.move_to(streams.copy_stream(caller, "upload"))
-    if source.is_pinned():
         copy.issue(target)
     return target
 
@@ -92,7 +82,7 @@ def _start_download(
     caller = torch.accelerator.current_stream(source.get_device())
     copy = CopyInFlight(target, source, caller, 0, is_async)
     if copy_stream:
-        copy.move_to(streams.copy_stream(caller, "download"))
+        copy.move_to(pool.copy_stream(caller, "download"))
     if into is not None:
         copy.fill(into)
     if not pageable:
@@ -102,12 +92,12 @@ def _start_download(
 
 def _start_ahead(source: torch.Tensor, caller: torch.Stream, chunk: int) -> torch.Tensor:
     """Beside the caller's earlier work, so the target cannot be a block that this work may still use."""
-    stream = streams.copy_stream(caller, "upload")
+    stream = pool.copy_stream(caller, "upload")
     if in_flight.thread.is_new_call:
         in_flight.thread.is_new_call = False
-        if previous := in_flight.thread.work_before_last_call.get(caller.device_index):
+        if previous := in_flight.thread.work_before_last_call.get(pool.pool_of(caller.device)):
             previous.synchronize()
-        in_flight.thread.work_before_last_call[caller.device_index] = caller.record_event()
+        in_flight.thread.work_before_last_call[pool.pool_of(caller.device)] = caller.record_event()
     with streams.current(stream):
         target = torch.empty_like(source, device=caller.device)
         staging.copy(target, source, chunk, True)

@@ -5,7 +5,7 @@ import weakref
 
 import torch
 
-from . import staging, streams
+from . import pool, staging, streams
 
 # By the id of the target.
 by_target: dict[int, "CopyInFlight | PlainCopy"] = {}
@@ -16,8 +16,10 @@ class ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.ahead = _Ahead()
-        # For each device, the caller's work before the last call that ran ahead of it.
-        self.work_before_last_call: dict[int, torch.Event] = {}
+        # For each device's pool, the caller's work before the last call that ran ahead of it.
+        self.work_before_last_call: weakref.WeakKeyDictionary[pool.Pool, torch.Event] = (
+            weakref.WeakKeyDictionary()
+        )
         self.is_new_call = False
 
 
@@ -153,7 +155,7 @@ class PlainCopy:
         elif on_host:
             # This wait may stand for those of earlier downloads.
             caller = torch.accelerator.current_stream(self._source.device)
-            streams.copy_stream(caller, "download").synchronize()
+            pool.copy_stream(caller, "download").synchronize()
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

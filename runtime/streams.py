@@ -1,36 +1,10 @@
-"""The streams that are ours alone, and how to switch streams without touching another device."""
+"""Switches and queries streams without touching another device."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-
-_CUDA_STREAM_NON_BLOCKING = 1
-_own_streams: dict[tuple[int, str], torch.Stream] = {}
-
-
-def own_stream(device: torch.device, purpose: str) -> torch.Stream:
-    key = (device.index, purpose)
-    return _own_streams.get(key) or _own_streams.setdefault(key, _new_stream(device))
-
-
-def copy_stream(caller: torch.Stream, direction: str) -> torch.Stream:
-    """Each of the caller's streams has its own, so that threads and captures do not wait for each other."""
-    return own_stream(caller.device, f"{direction} for {caller.stream_id}")
-
-
-def _new_stream(device: torch.device) -> torch.Stream:
-    """Not from torch's pool of 32, which would hand the same stream to the program too."""
-    if device.type != "cuda" or torch.version.hip:
-        return torch.Stream(device)
-    handle = ctypes.c_void_p()
-    with torch.accelerator.device_index(device.index):
-        # torch has no call for this, and loads CUDA's runtime for the whole process.
-        create = ctypes.CDLL(None).cudaStreamCreateWithFlags
-        torch.cuda.check_error(create(ctypes.byref(handle), _CUDA_STREAM_NON_BLOCKING))
-    return rebuilt(torch.Stream, torch.cuda.ExternalStream(handle.value, device))
 
 
 def rebuilt(kind: Any, stream: torch.Stream) -> Any:

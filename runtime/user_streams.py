@@ -10,7 +10,8 @@ import torch
 from fxpasses.analysis.dialect import handles
 from fxpasses.analysis.torch_internals import stream_or_event_at
 
-from .streams import make_current, own_stream, rebuilt
+from .pool import own_stream
+from .streams import make_current, rebuilt
 
 
 class _ThreadState(threading.local):

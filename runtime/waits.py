@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .streams import copy_stream, is_capturing
+from .pool import copy_stream
+from .streams import is_capturing
 
 
 class _Marks(threading.local):

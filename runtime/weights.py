@@ -1,110 +1,120 @@
-"""What the ops on offloaded weights do when they run."""
+"""What the runtime knows of each offloaded model, and of each storage that belongs to one."""
 
-from typing import NamedTuple
+import itertools
+import math
+import warnings
+import weakref
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from . import streams
-from .in_flight import overlap
-from .weight_queue import Weight, WeightQueue
+from .host_memory import HostMemory
 
-# The host gathers rows about this many times slower than the link carries a whole table.
-_GATHER_SLOWDOWN = 16
-# Each piece of a table costs a pass over all the rows that are wanted.
-_MOST_PIECES = 16
-
-
-class _Owner(NamedTuple):
-    queue: WeightQueue
-    # The weights in one storage, by their address and their bytes.
-    weights: dict[tuple[int, int], Weight]
+_ATTRIBUTE = "_fxpasses_weight"
+# Orders writes and uploads on the host's side.
+ticks = itertools.count()
+# Reading a smaller weight in place costs no time to speak of.
+_LARGE_BYTES = 2**20
 
 
-# By the address of a storage. An op's operand is all that tells it which model it serves.
-_owners: dict[int, _Owner] = {}
+class WeightBudgetWarning(RuntimeWarning):
+    """The model needs more of its weights on the GPU at once than `max_weight_bytes` has room for."""
 
 
-def enrol(queue: WeightQueue, weight: Weight) -> None:
-    owner = _owners.setdefault(weight.host.untyped_storage().data_ptr(), _Owner(queue, {}))
-    owner.weights.setdefault((weight.host.data_ptr(), weight.host.nbytes), weight)
+class Budget:
+    """The GPU memory that one model's weights may take, and how it is being used."""
+
+    def __init__(self, limit: int, pin_limit: int | None = None, window: int = 0) -> None:
+        self.limit, self.pin_limit = limit, pin_limit
+        # The part of the limit that is for uploads, and the most that they have been seen to need at once.
+        self.window, self.least_window = window, 0
+        self.resident_bytes = 0
+        # False if some of the model's host memory is not pinned.
+        self.is_pinned = True
+        # The tensors on the GPU that no placement has put there, such as a weight's clone, oldest first.
+        self.unplaced: deque[weakref.ref[Weight]] = deque()
+        # By its size: the host memory of gradients and copies that are gone, which the next ones take.
+        self.spare: dict[int, list[HostMemory]] = defaultdict(list)
+        # For each op that read a weight over the link, how often it did so to each weight.
+        self.reads_in_place: dict[str, Counter[str]] = defaultdict(Counter)
+        # Gives what keeps the model under this budget, for as long as the model lives.
+        self.keeper: Callable[[], Any] = lambda: None
+
+    def __reduce__(self) -> Any:
+        return Budget, (self.limit, self.pin_limit, self.window)
 
 
-def dismiss(queue: WeightQueue) -> None:
-    queue.clear()
-    for address in [address for address, owner in list(_owners.items()) if owner.queue is queue]:
-        del _owners[address]
+class Weight:
+    """One storage of a weight, or of a gradient or a copy of one. It lives as long as that storage."""
+
+    def __init__(self, storage: torch.UntypedStorage, budget: Budget, host: HostMemory | None = None) -> None:
+        self.budget, self.nbytes = budget, storage.nbytes()
+        # None if it is in the GPU's own memory.
+        self.host = host
+        # A placement has put it where it is, and has given it this name. Else empty.
+        self.name = ""
+        # The offloaded tensors over it that are no parameters, by their ids.
+        self.views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # Its place in the order of first reads.
+        self.turn: int | None = None
+        # The fence that an upload must not pass: the stream and the tick of the last write.
+        self.last_write: tuple[int, float] | None = None
+        # The end of the download that fills it, if that is on a stream of ours.
+        self.landing: torch.Event | None = None
+        # The streams that have used it, by their ids. None if others may have too.
+        self.streams: dict[int, torch.Stream] | None = None
+        # A CUDA graph has its address, so it must never move.
+        self.is_captured = False
+        # Somebody has taken its address, so only a new placement may move it.
+        self.is_exposed = False
+        self.is_read_by_a_matmul = False
+        # Gives the CPU storage that stands for it in a pickle that is being written.
+        self.saved_as: Callable[[], torch.UntypedStorage | None] = lambda: None
+        setattr(storage, _ATTRIBUTE, self)
+
+    @property
+    def is_addressable(self) -> bool:
+        return self.host is None or self.host.device_address is not None
+
+    def place(self, budget: Budget, name: str) -> None:
+        """Counts it as that weight of the budget's model. With no name, it no longer counts as one."""
+        if self.host is None:
+            self.budget.resident_bytes -= self.nbytes if self.name else 0
+            budget.resident_bytes += self.nbytes if name else 0
+        self.budget, self.name, self.turn, self.streams = budget, name, None, None
+
+    def note_write(self, stream: torch.Stream) -> None:
+        """For a write that has been queued on the stream."""
+        if self.last_write is None or self.last_write[1] != math.inf:
+            self.last_write = stream.stream_id, next(ticks)
+
+    def note_unseen_write(self) -> None:
+        """For a write that may come on any stream, at any time before the next read."""
+        self.last_write, self.is_exposed = (0, math.inf), True
+
+    def note_read_in_place(self, reader: str, *, is_expected: bool) -> None:
+        """Counts a read over the link for the report, and warns of one that keeps slowing the model down."""
+        if not (self.host and self.name):
+            return
+        counts = self.budget.reads_in_place[reader]
+        counts[self.name] += 1
+        if counts[self.name] == 2 and self.nbytes >= _LARGE_BYTES and not is_expected:
+            message = (
+                f"{reader} reads offloaded weights in place, over the link. That is slow if it reads them "
+                "as a matmul does: give it weight.clone(). fxpasses.placement(model) lists the weights"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def __del__(self) -> None:
+        if self.host is None:
+            self.budget.resident_bytes -= self.nbytes if self.name else 0
+        elif self.streams is not None and self.budget.keeper() and not self.is_captured:
+            self.host.earlier_streams = list(self.streams.values())
+            self.budget.spare[self.nbytes].append(self.host)
 
 
-def drop_queued_uploads() -> None:
-    for owner in list(_owners.values()):
-        owner.queue.clear()
-
-
-def span_of(view: torch.Tensor) -> torch.Tensor:
-    """All the memory from its first element to its last."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-    return view.as_strided([length if view.numel() else 0], [1])
-
-
-def _look_up(span: torch.Tensor) -> tuple[WeightQueue | None, Weight | None]:
-    owner = _owners.get(span.untyped_storage().data_ptr())
-    return (owner.queue, owner.weights.get((span.data_ptr(), span.nbytes))) if owner else (None, None)
-
-
-def fetch(
-    weight: torch.Tensor, device: torch.device, for_backward: bool = False, *, may_share: bool = False
-) -> torch.Tensor:
-    """Compiled code may overwrite or return the result, so only eager code shares a cached weight."""
-    span = span_of(weight)
-    queue, whole = _look_up(span)
-    if whole and whole.is_cached:
-        uploaded = whole.cached_on(device) if may_share else whole.cached_on(device).clone()
-    elif queue is None or streams.is_capturing(device):
-        # A CUDA graph cannot wait for a copy that began outside it.
-        uploaded = span.to(device, non_blocking=queue is not None)
-    else:
-        uploaded = queue.take(whole) if whole else queue.take_part(span)
-    return uploaded.as_strided(weight.shape, weight.stride())
-
-
-def fetch_rows(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    queue, whole = _look_up(span_of(table))
-    shape, flat = (*indices.shape, *table.shape[1:]), indices.reshape(-1)
-    is_much = len(flat) * _GATHER_SLOWDOWN > len(table)
-    if queue and whole and (whole.is_cached or (is_much and 2 * table.nbytes <= queue.window)):
-        return fetch(table, indices.device, may_share=True).index_select(0, flat).view(shape)
-    if queue and is_much and table.is_contiguous() and 2 * table.nbytes <= _MOST_PIECES * queue.window:
-        return _rows_piece_by_piece(table, flat, queue).view(shape)
-    return table.index_select(0, flat.cpu()).to(indices.device, non_blocking=True).view(shape)
-
-
-def _rows_piece_by_piece(table: torch.Tensor, indices: torch.Tensor, queue: WeightQueue) -> torch.Tensor:
-    """A table that there is no room for passes through the GPU, which takes the rows from each piece."""
-    torch._assert_async(((indices >= 0) & (indices < len(table))).all(), "an index is outside the embedding")
-    rows, step = None, max(queue.window // 2 // table[0].nbytes, 1)
-    for first in range(0, len(table), step):
-        piece = table[first : first + step]
-        found = fetch(piece, queue.device).index_select(0, (indices - first).clamp(0, len(piece) - 1))
-        rows = found if rows is None else torch.where((indices >= first)[:, None], found, rows)
-    assert rows is not None
-    return rows
-
-
-def is_enrolled(tensor: torch.Tensor) -> bool:
-    """Whether it is a weight or a view of one, and not a gradient or an optimizer's state."""
-    return tensor.untyped_storage().data_ptr() in _owners
-
-
-def prepare_to_write(weight: torch.Tensor) -> None:
-    if owner := _owners.get(weight.untyped_storage().data_ptr()):
-        owner.queue.clear()
-        for each in owner.weights.values():
-            if overlap(span_of(weight), each.host):
-                each.note_write()
-        # Uploads that were handed out, on any stream, may still read it.
-        torch.accelerator.synchronize(owner.queue.device.index)
-
-
-def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
-    prepare_to_write(weight)
-    weight.copy_(value)
+def weight_of(tensor: torch.Tensor) -> Weight | None:
+    """None for a tensor that has nothing to do with an offloaded model."""
+    return getattr(torch.Tensor.untyped_storage(tensor), _ATTRIBUTE, None)

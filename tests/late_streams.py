@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxpasses
 from fxpasses.runtime import in_flight
-from fxpasses.runtime.streams import copy_stream
+from fxpasses.runtime.pool import copy_stream
 from fxpasses.testing.outcomes import outcome_of
 
 DELAY_CYCLES = 40_000_000
@@ -26,7 +26,9 @@ def delay(stream):
 
 def copy_streams():
     """Those that serve the current stream."""
-    streams = (copy_stream(torch.cuda.current_stream(), direction) for direction in ("upload", "download"))
+    streams = (
+        copy_stream(torch.cuda.current_stream(), direction) for direction in ("upload", "download", "weights")
+    )
     return [
         torch.cuda.Stream(stream_id=s.stream_id, device_index=0, device_type=s.device_type) for s in streams
     ]
@@ -34,7 +36,6 @@ def copy_streams():
 
 @contextlib.contextmanager
 def leaving_no_copy_in_flight():
-    """An earlier test's offloaded model may still be alive, with its next weights under way."""
     earlier = list(in_flight.by_target.values())
     yield
     assert [copy for copy in in_flight.by_target.values() if copy not in earlier] == []

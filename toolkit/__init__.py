@@ -15,13 +15,14 @@ from .pipeline import Pipeline, default_pipeline
 if TYPE_CHECKING:
     from .emit import Program, emit
     from .explain import Report, explain
-    from .offloading import WeightBudgetWarning, offload, restore
+    from .offloading import Placement, WeightBudgetWarning, offload, placement, restore
     from .prefetching import Prefetcher, prefetch
     from .views.graph_picture import draw
     from .virtual import VirtualGpu, virtual_gpu
 
 __all__ = [
     "Pipeline",
+    "Placement",
     "Prefetcher",
     "Program",
     "Registration",
@@ -37,6 +38,7 @@ __all__ = [
     "offload",
     "passes",
     "persist_counters",
+    "placement",
     "prefetch",
     "record_stream",
     "register",
@@ -46,6 +48,7 @@ __all__ = [
 
 # Loaded on first use: a compile needs neither their import time nor their deeper hooks into torch.
 _TOOLS = {
+    "Placement": ".offloading",
     "Prefetcher": ".prefetching",
     "Program": ".emit",
     "Report": ".explain",
@@ -55,6 +58,7 @@ _TOOLS = {
     "emit": ".emit",
     "explain": ".explain",
     "offload": ".offloading",
+    "placement": ".offloading",
     "prefetch": ".prefetching",
     "restore": ".offloading",
     "virtual_gpu": ".virtual",

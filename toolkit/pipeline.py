@@ -21,6 +21,7 @@ from fxpasses.passes import (
     RecordStreams,
     Remark,
     RepeatUploads,
+    ScheduleWeights,
 )
 from fxpasses.passes.infra.base import on_graph_or_module
 from fxpasses.passes.infra.switches import config, kebab_case, pass_names
@@ -111,6 +112,7 @@ def default_pipeline() -> Pipeline:
             OffloadActivations(),
             CoalesceTransfers(),
             OverlapTransfers(),
+            ScheduleWeights(),
             RecordStreams(),
         ]
     )

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .cards import PROFILE_FORMAT, card_named, check_figure, load_card, read_profile, unreadable_profile
+from .cards import (
+    PROFILE_FORMAT,
+    Card,
+    card_called,
+    card_named,
+    check_figure,
+    load_card,
+    read_profile,
+    unreadable_profile,
+)
 
 FORMAT = PROFILE_FORMAT
 _DEFAULT = load_card()
@@ -62,11 +71,20 @@ class DeviceProfile:
         Path(path).write_text(json.dumps(figures, indent=1) + "\n")
 
     @classmethod
+    def of(cls, device_name: str) -> "DeviceProfile":
+        """For the GPU that CUDA calls so. One that fxpasses does not know gets the default figures."""
+        return cls._of_card(card_called(device_name) or _DEFAULT)
+
+    @classmethod
+    def _of_card(cls, card: Card) -> "DeviceProfile":
+        names = [field.name for field in dataclasses.fields(cls) if hasattr(card, field.name)]
+        return cls(**{name: getattr(card, name) for name in names})
+
+    @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "DeviceProfile":
         """From a file, or by a card's name such as "a100". A figure that is lacking keeps its default."""
         if card := card_named(path):
-            names = [field.name for field in dataclasses.fields(cls) if hasattr(card, field.name)]
-            return cls(**{name: getattr(card, name) for name in names})
+            return cls._of_card(card)
         try:
             rates, description = read_profile(path)
             # Some files have these two among the card's figures.

@@ -11,7 +11,7 @@ from .packing import Join, Pack, Unpack
 from .streams import EnterStream, KeepAlive, LeaveStream, RecordStream, StreamBoundary, StreamPlan, Sync
 from .transfers import Start, TransferInto, UnsplitTransfer, Wait
 from .waits import FinishUploads, HoldsHost, MarkCallersWork, WaitForCallersWork, WaitIfPinned, WaitOnHost
-from .weights import Fetch, FetchRows, HostGradient, Store
+from .weights import Fetch, FetchRows, HostGradient, ParkGradient, ReleaseWeights, Store
 
 __all__ = [
     "Checked",
@@ -27,8 +27,10 @@ __all__ = [
     "MarkCallersWork",
     "Op",
     "Pack",
+    "ParkGradient",
     "RaiseIf",
     "RecordStream",
+    "ReleaseWeights",
     "Start",
     "Store",
     "StreamBoundary",

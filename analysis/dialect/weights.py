@@ -1,42 +1,72 @@
-"""The uses of a weight that `fxpasses.offload` keeps on the host."""
+"""The uses of a weight that `fxpasses.offload` manages. Where it lies is known only at run time."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from .op import Op, Tensor, Viewed, Written
 
-
-def _fake_fetch(weight: torch.Tensor, device: torch.device, for_backward: bool) -> torch.Tensor:
-    return weight.new_empty_strided(weight.shape, weight.stride(), device=device)
-
-
-def _fake_rows(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    return indices.new_empty((*indices.shape, *table.shape[1:]), dtype=table.dtype)
+# How an op uses a weight. It reads each element many times as a matmul does, or once as a cast does, or only
+# some as a gather does. Or nothing is known of it, and it may even write.
+REPEATED, ONCE, PART, UNKNOWN = ACCESSES = "repeated", "once", "part", "unknown"
 
 
-class Fetch(Op, name="fetch", returns="Tensor", fake=_fake_fetch):
-    """A weight, or a view of one, on the GPU. Its upload may have begun in an earlier graph."""
+def _fake_copy(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _fake_rows(table: torch.Tensor, indices: torch.Tensor, is_pinned: bool) -> torch.Tensor:
+    return table.new_empty((*indices.shape, *table.shape[1:]))
+
+
+class Fetch(Op, name="fetch", returns="Tensor", fake=_fake_copy, is_capturable=True):
+    """The values of a weight, or of a view of one, where the op that reads them is quickest."""
 
     weight: Tensor
-    device: torch.device
+    access: str
     # It only tells calls apart: merged with forward's, backward's would keep the weight on the GPU.
     for_backward: bool
+    # The reader's other operand, which keeps a compiler from fetching every weight at the graph's start.
+    after: Tensor | None
+    # False if some of the model is not pinned, so that a CUDA graph cannot hold its uploads.
+    is_pinned: bool
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if self.access not in ACCESSES:
+            yield f"access must be one of {ACCESSES}"
 
 
-class FetchRows(Op, name="fetch_rows", returns="Tensor", fake=_fake_rows):
-    """An embedding lookup by indices on the GPU, in a table on the host."""
+class ReleaseWeights(Op, name="release_weights", has_side_effect=True, is_capturable=True):
+    """Lets later uploads have the room of those whose readers all come before it."""
+
+    device: torch.device
+
+
+class FetchRows(Op, name="fetch_rows", returns="Tensor", fake=_fake_rows, is_capturable=True):
+    """An embedding lookup, for which only the rows cross the link."""
 
     table: Tensor
     indices: Tensor
+    is_pinned: bool
 
 
 class Store(Op, name="store_"):
-    """Overwrites a weight, and drops what was uploaded of it ahead of its use."""
+    """Overwrites a weight, so that no later upload overtakes the write."""
 
     weight: Written
     value: Tensor
 
 
 class HostGradient(Op, name="host_gradient", returns="Tensor", fake=None, is_traced_by_autograd=True):
-    """The weight itself, whose gradient backward then downloads. Autograd traces through it."""
+    """The weight itself, whose gradient backward then parks. Autograd traces through it."""
 
     weight: Viewed
+
+
+class ParkGradient(Op, name="park_gradient", returns="Tensor", fake=_fake_copy):
+    """The gradient, in host memory if its weight is. The download runs beside the rest of backward."""
+
+    gradient: Tensor
+    weight: Tensor

@@ -3,65 +3,101 @@
 import functools
 from typing import Any
 
-from torch import fx
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 
-from fxpasses.analysis.cost.fusion import can_fuse
-from fxpasses.analysis.dialect import Fetch, FetchRows, Store
-from fxpasses.analysis.graph.effects import Effect, effect_of
-from fxpasses.analysis.graph.nodes import argument, is_a_number, tensors_of, value_of
-from fxpasses.analysis.torch_internals import expression_of, size_hint
-from fxpasses.passes.infra.builders import reorder
-from fxpasses.passes.infra.ordering import HELD_IN_PLACE, Sequencer, segments
+from fxpasses.analysis.dialect import Fetch, FetchRows, ParkGradient, ReleaseWeights, Store
+from fxpasses.analysis.graph.nodes import argument, value_of
+from fxpasses.analysis.torch_internals import expression_of
 
 from . import patches
-from .ordering import call_in_order
+from .ordering import call_directly, call_in_order, storage_box, writes_python
 from .transfers import own_allocation
 
 
-def expect_fetches() -> None:
-    patches.run_before_reinplacing(_fetch_late, Fetch)
-    patches.key_caches_on_our_source()
+def _as_traced(tensor: Any, name: str) -> Any:
+    """The first argument with the strides that the op's result was traced with."""
+    strides = value_of(argument(V.graph.current_node, 0, name)).stride()
+    return ir.ExternKernel.require_exact_strides(tensor, [*map(expression_of, strides)])
 
 
-def _fetch_late(graph: fx.Graph) -> None:
-    """Inductor's reordering puts an op's first operand before all the work that its second one needs."""
-    order = []
-    for segment, barrier in segments(graph.nodes):
-        sequencer, weights = Sequencer(segment), set[fx.Node]()
-        for node in segment:
-            operands = [operand for operand in node.all_input_nodes if not is_a_number(operand)]
-            is_of_weights = operands and weights.issuperset(operands) and effect_of(node) is Effect.NONE
-            if node.target is Fetch.op or is_of_weights:
-                weights.add(node)
-                continue
-            sequencer.place(node)
-            # Or one fused kernel could need the weights of many layers at once.
-            if can_fuse(node) and any(each in weights and _is_a_matrix(each) for each in operands):
-                node.meta[HELD_IN_PLACE] = True
-        for node in segment:
-            sequencer.place(node)
-        order += [*sequencer.order, barrier]
-    reorder(graph, order)
+def _last_call() -> Any:
+    return next(each for each in reversed(V.graph.operations) if isinstance(each, ir.FallbackKernel))
 
 
-def _is_a_matrix(node: fx.Node) -> bool:
-    return any(sum(size_hint(size) > 1 for size in tensor.shape) > 1 for tensor in tensors_of(node))
+def _never_reused(result: Any) -> None:
+    """Inductor frees an alias at its last use, and never overwrites it or keeps it for an activation."""
+    buffer = V.graph.get_buffer(result.get_name())
+    buffer.get_inputs_that_alias_output = lambda: [buffer.get_name()]  # type: ignore[union-attr,method-assign]
 
 
-def _fetch(op: Any, weight: Any, *arguments: Any) -> Any:
-    # They would copy each weight again, into an input buffer of their own.
-    V.graph.disable_cudagraphs_reason = "the graph uses offloaded weights"
-    strides = value_of(argument(V.graph.current_node, 0, "weight")).stride()
-    weight = ir.ExternKernel.require_exact_strides(weight, [*map(expression_of, strides)])
-    result = call_in_order(op, weight, *arguments)
+def _fetch(weight: Any, access: str, for_backward: bool, after: Any, is_pinned: bool) -> Any:
+    arguments = _as_traced(weight, "weight"), access, for_backward, None, is_pinned
+    if ReleaseWeights.all_in(V.graph.module.graph):
+        result = call_in_order(Fetch.op, *arguments)
+    else:
+        # `ScheduleWeights` has not run, and the scheduler would be free to fetch every weight at the start.
+        if after is not None:
+            after.realize()
+        result = ir.TensorBox.create(call_directly(Fetch.op, *arguments))
+        if after is not None and (name := storage_box(after).maybe_get_name()) in V.graph.name_to_buffer:
+            V.graph.additional_buffer_deps[_last_call().get_operation_name()].add(name)
     own_allocation(result)
-    if op is Fetch.op:
-        # Inductor frees an alias at its last use, where it might keep other memory for a later activation.
-        buffer = V.graph.get_buffer(result.get_name())
-        buffer.get_inputs_that_alias_output = lambda: [result.get_name()]  # type: ignore[union-attr,method-assign]
+    _never_reused(result)
+    _prepare_for_cuda_graphs(is_pinned)
+    if writes_python():
+        vars(V.graph).setdefault("fxpasses_fetches", []).append((_last_call(), result.get_name()))
+        patches.wrap_method(V.graph, "finalize", _borrow_what_is_only_read)
     return result
+
+
+def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
+    """Such a fetch may give the weight itself or an upload made ahead. The others give a private copy."""
+    finalize()
+    kept = {*graph.get_output_names(), *graph.mutated_buffers, *graph.mutated_inputs}
+    for buffer in graph.buffers:
+        if not isinstance(buffer, ir.MultiOutput):
+            kept.update(name for name in buffer.get_inputs_that_alias_output() if name != buffer.get_name())
+        kept.update(buffer.get_mutation_names())
+    for operation in graph.operations:
+        if isinstance(operation, ir.ExternKernel) and operation.get_subgraphs():
+            kept.update(operation.get_read_names())
+    for call, result in graph.fxpasses_fetches:
+        if kept.isdisjoint({result, *call.get_read_names()}):
+            call.python_kernel_name = f"torch.ops.{Fetch.op}.borrow"
+
+
+def _fetch_rows(table: Any, indices: Any, is_pinned: bool) -> Any:
+    result = ir.TensorBox.create(call_directly(FetchRows.op, table, indices, is_pinned))
+    own_allocation(result)
+    _prepare_for_cuda_graphs(is_pinned)
+    return result
+
+
+def _prepare_for_cuda_graphs(is_pinned: bool) -> None:
+    if not is_pinned:
+        V.graph.disable_cudagraphs_reason = "some of the offloaded weights are not pinned"
+    elif config.triton.cudagraphs and writes_python():
+        # Inductor captures again when a weight has moved, so the weight need not stay where it is.
+        patches.wrap_method(_last_call(), "codegen_kwargs", _with_a_free_address)
+        patches.wrap_method(_last_call(), "codegen", _drop_uploads_at_the_end)
+
+
+def _with_a_free_address(call: Any, codegen_kwargs: Any, *args: Any, **kwargs: Any) -> list[str]:
+    return [*codegen_kwargs(*args, **kwargs), "keeps_address=False"]
+
+
+def _drop_uploads_at_the_end(call: Any, codegen: Any, wrapper: Any) -> None:
+    """Inductor lets nothing but its results outlive a captured function."""
+    vars(wrapper).setdefault("fxpasses_devices", set()).add(call.get_device())
+    patches.wrap_method(wrapper, "generate_return", _write_drops)
+    codegen(wrapper)
+
+
+def _write_drops(wrapper: Any, generate_return: Any, *args: Any) -> None:
+    for device in sorted(wrapper.fxpasses_devices, key=str):
+        wrapper.wrapper_call.writeline(f"torch.ops.{ReleaseWeights.op}.drop(torch.{device!r})")
+    generate_return(*args)
 
 
 def _store(weight: Any, value: Any) -> None:
@@ -70,6 +106,23 @@ def _store(weight: Any, value: Any) -> None:
     call_in_order(Store.op, weight, value)
 
 
-for _op in (Fetch.op, FetchRows.op):
-    lowering.register_lowering(_op, type_promotion_kind=None)(functools.partial(_fetch, _op))
-lowering.register_lowering(Store.op, type_promotion_kind=None)(_store)
+def _park_gradient(gradient: Any, weight: Any) -> Any:
+    gradient = _as_traced(gradient, "gradient")
+    result = call_in_order(ParkGradient.op, gradient, weight)
+    # The download is still reading the one, and filling the other.
+    for each in (gradient, result):
+        if each.get_name() in V.graph.name_to_buffer:
+            _never_reused(each)
+    own_allocation(result)
+    return result
+
+
+_LOWERINGS = {
+    Fetch: _fetch,
+    FetchRows: _fetch_rows,
+    ParkGradient: _park_gradient,
+    ReleaseWeights: functools.partial(call_in_order, ReleaseWeights.op),
+    Store: _store,
+}
+for _op, _lowering in _LOWERINGS.items():
+    lowering.register_lowering(_op.op, type_promotion_kind=None)(_lowering)

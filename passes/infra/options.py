@@ -10,7 +10,9 @@ import numpy
 
 from fxpasses.analysis.cost.profile import DeviceProfile
 
-_BYTES = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i)?)?b?")
+_NUMBER = r"((?:\d[\d_]{0,25}(?:\.\d{0,20})?|\.\d{1,20})(?:e[+-]?\d{1,2})?)"
+_BYTES = re.compile(_NUMBER + r"\s*(?:([kmgt])(i)?)?b?")
+_SHARE = re.compile(_NUMBER + r"\s*(%)?")
 
 
 def check_flag(owner: Any, name: str) -> None:
@@ -29,12 +31,29 @@ def byte_count(value: Any, name: str) -> int:
     if isinstance(value, str) and (match := _BYTES.fullmatch(value.strip().lower())):
         amount, prefix, is_binary = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
-        number = Fraction(amount) * (1024 if is_binary else 1000) ** power
+        number = Fraction(amount.replace("_", "")) * (1024 if is_binary else 1000) ** power
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= number < 2**63:  # type: ignore[operator]
         raise ValueError(
             f'{name} must be a number of bytes from 0 to 2**63, or text such as "12GiB", not {value!r}'
         )
+    if 0 < number < 1:  # type: ignore[operator]
+        raise ValueError(f'{name} is {value!r}, which is less than a byte. Give a size, such as "12GiB"')
     return int(number)  # type: ignore[call-overload]
+
+
+def share_in(value: Any, name: str) -> float | None:
+    """Reads a percentage, or a number between 0 and 1. None for anything else.
+
+    >>> share_in("50 %", "budget"), share_in(0.25, "budget"), share_in("4GiB", "budget")
+    (0.5, 0.25, None)
+    """
+    if isinstance(value, str) and (match := _SHARE.fullmatch(value.strip().lower())):
+        value = float(match[1].replace("_", ""))
+        if match[2]:
+            if value > 100:
+                raise ValueError(f"{name} must be at most 100%, not {match[0]}")
+            return value / 100
+    return float(value) if isinstance(value, numbers.Real) and 0 < float(value) < 1 else None
 
 
 def check_bytes(owner: Any, name: str) -> None:

@@ -33,6 +33,11 @@ def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
+def _is_opaque(tensor: Tensor) -> bool:
+    """An offloaded tensor has real memory, as other subclasses with `__torch_dispatch__` need not."""
+    return overrides_dispatch(type(tensor)) and not getattr(tensor, "is_offloaded", False)
+
+
 class _Move(torch.autograd.Function):
     """A copy to another place, whose gradient is copied back."""
 
@@ -136,10 +141,10 @@ class CallWatcher(TorchFunctionMode):
     def copy_to(
         self, source: Tensor, place: int | None, dtype: torch.dtype, non_blocking: bool, layout: Any
     ) -> Tensor:
-        if source.layout != torch.strided or source.is_nested or overrides_dispatch(type(source)):
+        if source.layout != torch.strided or source.is_nested or _is_opaque(source):
             raise NotModelledError("sparse or nested tensors, or subclasses with __torch_dispatch__")
         with unobserved():
-            target = torch.empty_like(source, dtype=dtype, memory_format=layout)
+            target = torch.empty_like(getattr(source, "plain", source), dtype=dtype, memory_format=layout)
         if place is not None or non_blocking:
             self.machine.allocate(target, place)
         return target.copy_(source, non_blocking)
@@ -216,11 +221,7 @@ class CallWatcher(TorchFunctionMode):
         dtype, layout = dtype or tensor.dtype, layout or torch.preserve_format
         origin = self.machine.device_of(tensor)
         place = origin if device is None else self._place(device)
-        if getattr(tensor, "is_offloaded", False) and place is None:
-            if not non_blocking:
-                torch.cuda.current_stream(origin).synchronize()
-            return tensor.host.to(dtype, copy=True)  # type: ignore[attr-defined]
-        if overrides_dispatch(type(tensor)) and device is not None and place != origin:
+        if _is_opaque(tensor) and device is not None and place != origin:
             raise NotModelledError("moving a subclass with __torch_dispatch__")
         if place is None and device is not None and (origin is None or device.type != "cpu"):
             with self._placing_on(None):

@@ -10,16 +10,15 @@ from fxpasses.analysis.graph.source_lines import SourceLine
 from fxpasses.analysis.hazards.hazard import Hazard
 from fxpasses.card.environment import MAX_DEVICES
 from fxpasses.card.patching import Patches
-from fxpasses.runtime import in_flight, streams, weights
+from fxpasses.runtime import in_flight, pool
 
 from . import torch_hooks
 from .call_watcher import CallWatcher
 from .copies import Copy, CopyEngine
+from .driver import VirtualDriver
 from .machine import WATCHED_THREADS, Machine
 from .op_watcher import OpWatcher
-from .streams import VirtualStream, generic
 from .torch_driver import patched, virtual_driver
-from .torch_offloading import offloading_patches
 
 
 class VirtualGpu:
@@ -108,24 +107,16 @@ def opened(devices: int = 1) -> Iterator[VirtualGpu]:
     patches: dict[Any, dict[str, Any]] = {
         VirtualGpu: {"_open": gpu},
         # A real GPU's streams and events mean nothing here, nor ours there.
-        streams: {
-            "_own_streams": {},
-            "_new_stream": lambda device: generic(VirtualStream.of(gpu._machine.new_lane(device))),
-        },
         in_flight: {"thread": in_flight.ThreadState()},
-        weights: {"_owners": {}},
     }
     try:
         with (
-            patched(patches | gpu._thread_patches() | offloading_patches(gpu._machine, gpu._observed)),
+            patched(patches | gpu._thread_patches()),
+            pool.running_on(VirtualDriver(gpu._machine)),
             virtual_driver(gpu._machine, gpu._observed),
             torch_hooks.pushed(*gpu._modes),
         ):
-            try:
-                yield gpu
-            finally:
-                # A model may outlive this GPU, whose streams its queued uploads would then wait on.
-                weights.drop_queued_uploads()
+            yield gpu
             gpu._engine.check_numpy_writes()
     finally:
         gpu._machine.is_open = False

@@ -87,7 +87,11 @@ class OpWatcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.machine.is_open or is_faking(types):
             return op(*args, **kwargs)
-        if any(map(overrides_dispatch, types)):
+        if unwrapping := [kind for kind in types if overrides_dispatch(kind)]:
+            if all(getattr(kind, "is_offloaded", False) for kind in unwrapping):
+                # It asks for devices and streams, in the middle of a call whose own mode is off.
+                with self.observed():
+                    return unwrapping[0].__torch_dispatch__(op, types, args, kwargs)
             return NotImplemented  # a tensor subclass unwraps itself first
         behaviour = _behaviour_of(op)
         if behaviour.inner_kernel is not None:

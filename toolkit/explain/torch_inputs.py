@@ -13,6 +13,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from fxpasses.analysis.graph.nodes import is_on_gpu, tensor_of
 from fxpasses.emulator.gpu import open_gpu
 from fxpasses.emulator.torch_hooks import storage_of
+from fxpasses.runtime.weights import weight_of
 
 Place = Literal["gpu", "pinned", "pageable"]
 
@@ -72,9 +73,16 @@ def place_of(tensor: torch.Tensor) -> Place:
     return "gpu" if tensor.is_cuda else "pinned" if tensor.is_cpu and tensor.is_pinned() else "pageable"
 
 
+def _where_it_is_kept(tensor: torch.Tensor) -> torch.Tensor:
+    if not getattr(tensor, "is_offloaded", False):
+        return tensor
+    weight = weight_of(tensor)
+    return weight.host.bytes if weight and weight.host else tensor.plain  # type: ignore[attr-defined]
+
+
 def bytes_by_place(tensors: Iterable[torch.Tensor]) -> dict[Place, int]:
     """Each storage counts once. An offloaded weight counts where it is kept."""
-    plain = (getattr(tensor, "host", tensor) for tensor in tensors)
+    plain = map(_where_it_is_kept, tensors)
     storages = {
         id(storage): (storage, tensor) for tensor in plain if (storage := storage_of(tensor)) is not None
     }

@@ -1,7 +1,8 @@
-"""`offload` and `restore`: a model runs on a GPU, while the weights that do not fit stay on the host."""
+"""Runs a model on a GPU, while the weights that do not fit stay in host memory."""
 
-from fxpasses.runtime.weight_queue import WeightBudgetWarning
+from fxpasses.runtime.weights import WeightBudgetWarning
 
 from .models import offload, restore
+from .report import Placement, placement
 
-__all__ = ["WeightBudgetWarning", "offload", "restore"]
+__all__ = ["Placement", "WeightBudgetWarning", "offload", "placement", "restore"]

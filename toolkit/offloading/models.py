@@ -1,203 +1,110 @@
-"""Puts offloaded tensors in the place of a model's weights, and takes them out again."""
+"""`offload` and `restore`."""
 
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from fxpasses.devices import device_named, with_index
-from fxpasses.passes.inductor.weights import expect_fetches
-from fxpasses.passes.infra.options import byte_count
-from fxpasses.runtime import weights
-from fxpasses.runtime.weight_queue import Weight, WeightQueue
+from fxpasses.passes.infra.options import byte_count, share_in
+from fxpasses.runtime.memory_limits import total_memory
+from fxpasses.runtime.placement import Kind
+from fxpasses.runtime.weights import Budget, weight_of
 
-from . import pinning
-from .planning import Plan, Slot, plan, slots_of
-from .torch_gradients import keep_loaded_state_on_the_host, send_gradient_to_the_host
-from .torch_subclasses import like, parts_of, with_parts_mapped
-from .torch_tensor import OffloadedTensor
+from . import gradients
+from .inventory import entries_of, refuse_a_budget_too_small, slots_of
+from .keeper import Keeper, default_limit, keeper_of
+from .torch_identity import is_offloaded
+from .torch_subclasses import parts_of
 
 Model = TypeVar("Model", bound=nn.Module)
-# The rest of the free memory is left for activations and caches.
-_DEFAULT_SHARE_OF_FREE_MEMORY = 0.7
-_ATTRIBUTE = "_fxpasses_offload"
 
 
 def offload(
     model: Model,
-    max_weight_bytes: int | str | None = None,
-    max_pinned_bytes: int | str | None = None,
+    max_weight_bytes: int | float | str | None = None,
+    max_pinned_bytes: int | float | str | None = None,
     device: torch.device | str | int = "cuda",
 ) -> Model:
-    """Makes the model run on `device`, with at most `max_weight_bytes` of its weights there. Gives it back.
+    """Does what `model.to(device)` does, but keeps the weights that pass a budget in host memory.
 
-    The others stay on the host, pinned up to `max_pinned_bytes`, and each is uploaded beside the work before
-    its use. Left out, the budget is 70% of the free memory. The model may then be compiled, or not.
+    The model then gives the same values as on the GPU, compiled or not. It is changed in place, and returned.
+
+    - `max_weight_bytes`: the GPU memory that its weights may take, such as `"12GiB"` or `1.5e9`. A share,
+      such as `"50%"` or `0.5`, is one of the GPU's memory. Left out, it is 70% of what is free.
+    - `max_pinned_bytes`: the host memory that all offloaded models together may pin, or a share of the
+      machine's. Left out, it follows what is available. Weights past it upload more slowly.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"offload takes an nn.Module, such as a pipeline's unet, not a {type(model).__name__}"
-        )
+    _refuse_what_is_no_module(model, "offload")
     _refuse_what_cannot_move(model)
-    pin_limit = (
-        pinning.default_limit()
-        if max_pinned_bytes is None
-        else byte_count(max_pinned_bytes, "max_pinned_bytes")
-    )
-    budget = None if max_weight_bytes is None else byte_count(max_weight_bytes, "max_weight_bytes")
+    pin_limit = _bytes_or_share(max_pinned_bytes, "max_pinned_bytes", total_memory)
     gpu = _gpu_named(device)
-    if budget is not None:
-        plan(slots_of(model), budget)  # so that a refusal leaves the model as it is
-    restore(model)
-    with torch.inference_mode(False), torch.no_grad():
-        try:
-            _move(
-                model, plan(slots_of(model), _free_share(gpu) if budget is None else budget), gpu, pin_limit
-            )
-        except BaseException:
+    limit = _bytes_or_share(max_weight_bytes, "max_weight_bytes", lambda: torch.cuda.mem_get_info(gpu)[1])
+    limit = default_limit(gpu, _bytes_on(gpu, model)) if limit is None else limit
+    refuse_a_budget_too_small(entries_of(model, gpu, limit, with_cpu=True), limit)
+
+    earlier, devices = (
+        keeper_of(model),
+        {part.device for slot in slots_of(model) for part in parts_of(slot.tensor)},
+    )
+    if devices - {gpu, torch.device("cpu")} or (earlier and earlier.budget.pin_limit != pin_limit):
+        nn.Module.cpu(model)
+    keeper = Keeper(model, Budget(limit, pin_limit), gpu)
+    try:
+        keeper.attach(model)
+        if gpu in devices:
+            keeper.place(takes_over=True)
+        nn.Module.cuda(model, gpu)
+    except BaseException:
+        if gpu not in devices:
             restore(model)
-            raise
+        raise
     return model
 
 
 def restore(model: Model) -> Model:
-    """Undoes `offload`: the model is a plain one on the host again."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"restore takes an nn.Module, not a {type(model).__name__}")
-    roots = [module for module in model.modules() if isinstance(vars(module).get(_ATTRIBUTE), _Offload)]
-    for root in roots:
-        vars(root).pop(_ATTRIBUTE).end()
-    is_a_part = not roots and any(_is_offloaded(slot.tensor) for slot in slots_of(model))
-    for module in [model] if is_a_part else roots:
-        with torch.inference_mode(False), torch.no_grad():
-            _replace_weights(module, _on_the_host)
-        _remove_hooks(module)
+    """Undoes `offload`: the model is a plain one on the CPU again. Any other model stays as it is."""
+    _refuse_what_is_no_module(model, "restore")
+    is_touched = any(is_offloaded(part) for slot in slots_of(model) for part in parts_of(slot.tensor))
+    if is_touched or any(map(keeper_of, model.modules())):
+        nn.Module.cpu(model)
+        Keeper.detach(model)
+        for parameter in model.parameters():
+            gradients.leave_gradients_of(parameter)
     return model
 
 
-class _Offload:
-    """Lives as long as the model. It is the first of its attributes, so `copy.deepcopy` comes to it first."""
-
-    def __init__(self, model: nn.Module, queue: WeightQueue, pins: pinning.Pins) -> None:
-        self._model = weakref.ref(model)
-        self.end = weakref.finalize(self, _end, queue, pins)
-        self.end.atexit = False
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """Tells the copy in progress what to use for each weight and hook, so that it comes out plain."""
-        if (model := self._model()) is None:
-            return
-        for slot in slots_of(model):
-            if id(slot.tensor) not in memo:
-                data = with_parts_mapped(
-                    slot.tensor, lambda part: _host_side(part).detach().to("cpu", copy=True)
-                )
-                memo[id(slot.tensor)] = like(slot.tensor, data)
-        for hooks in (module._state_dict_hooks for module in model.modules()):
-            if any(isinstance(hook, _GiveHostTensors) for hook in hooks.values()):
-                others = [pair for pair in hooks.items() if not isinstance(pair[1], _GiveHostTensors)]
-                memo[id(hooks)] = OrderedDict(others)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
-
-
-def _end(queue: WeightQueue, pins: pinning.Pins) -> None:
-    weights.dismiss(queue)
-    pins.release()
-
-
-def _move(model: nn.Module, planned: Plan, gpu: torch.device, pin_limit: int) -> None:
-    pins, streamed = pinning.Pins(pin_limit, gpu), list[Weight]()
-    queue = WeightQueue(gpu, planned.window)
-    state, attributes = _Offload(model, queue, pins), vars(model)
-    attributes.pop(_ATTRIBUTE, None)
-    model.__dict__ = {_ATTRIBUTE: state, **attributes}
-
-    def placed(part: torch.Tensor) -> torch.Tensor:
-        if id(part) in planned.resident:
-            return part.detach().to(gpu)
-        is_cached, host = id(part) in planned.cached, part.detach().cpu()
-        host = host if len(weights.span_of(host)) == host.numel() else host.contiguous()
-        host = host if is_cached else pins.pinned_if_possible(host)
-        weights.enrol(queue, weight := Weight(weights.span_of(host), is_cached))
-        if is_cached:
-            weight.cached_on(gpu)
-        elif id(part) not in planned.tables:
-            streamed.append(weight)
-        return OffloadedTensor(host, gpu)
-
-    expect_fetches()
-    _replace_weights(model, placed)
-    queue.expect(streamed)
-    for weight in model.parameters():
-        if isinstance(weight, OffloadedTensor) and weight.requires_grad:
-            keep_loaded_state_on_the_host()
-            weight.register_post_accumulate_grad_hook(send_gradient_to_the_host)
-    for module in {slot.module for slot in slots_of(model) if _is_offloaded(slot.tensor)}:
-        module.register_state_dict_post_hook(_GiveHostTensors(state))
-
-
-def _replace_weights(model: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """One at a time, so that each old tensor is freed before the next is copied. Tied weights stay tied."""
-    holders: dict[int, list[Slot]] = {}
-    for slot in slots_of(model):
-        holders.setdefault(id(slot.tensor), []).append(slot)
-    for key in list(holders):
-        slots = holders.pop(key)
-        old = slots[0].tensor
-        data = with_parts_mapped(old, function)
-        gradient, old.grad = old.grad, None
-        new: torch.Tensor
-        if type(old) is nn.Parameter and type(data) is torch.Tensor:
-            # As `Module.to` does, so that an optimizer keeps its hold on it.
-            new, old.data = old, data
-        else:
-            new = like(old, data)
-        new.grad = None if gradient is None else _host_side(gradient).to(new.device)
-        for slot in slots:
-            setattr(slot.module, slot.name, new)
-
-
-def _host_side(part: torch.Tensor) -> torch.Tensor:
-    return part.host if isinstance(part, OffloadedTensor) else part
-
-
-def _on_the_host(part: torch.Tensor) -> torch.Tensor:
-    return _host_side(part).detach().cpu()
-
-
-def _is_offloaded(tensor: torch.Tensor) -> bool:
-    return any(isinstance(part, OffloadedTensor) for part in parts_of(tensor))
-
-
 class _GiveHostTensors:
-    """A hook for `state_dict`. It also keeps the queue going for a submodule that outlives its model."""
+    """Version 1 of a pickled offloaded model names this hook of `state_dict`, which has nothing to do."""
 
-    def __init__(self, offload: _Offload | None = None) -> None:
-        self._offload = offload
-
-    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-        for name, weight in (*module._parameters.items(), *module._buffers.items()):
-            # With `keep_vars`, the caller has asked for the weight itself.
-            if (
-                state.get(prefix + name, weight) is not weight
-                and weight is not None
-                and _is_offloaded(weight)
-            ):
-                state[prefix + name] = with_parts_mapped(weight, _on_the_host)
-
-    def __reduce__(self) -> Any:
-        return type(self), ()
+    def __call__(self, *arguments: Any) -> None:
+        pass
 
 
-def _remove_hooks(model: nn.Module) -> None:
-    for hooks in (module._state_dict_hooks for module in model.modules()):
-        for key in [key for key, hook in hooks.items() if isinstance(hook, _GiveHostTensors)]:
-            del hooks[key]
+def _bytes_or_share(value: Any, name: str, whole: Any) -> int | None:
+    if value is None:
+        return None
+    if (share := share_in(value, name)) is not None:
+        return int(share * whole())
+    if isinstance(value, float) and value == 1:
+        raise ValueError(f'{name} of 1.0 could be one byte or all the memory: write "100%" for the latter')
+    return byte_count(value, name)
+
+
+def _bytes_on(gpu: torch.device, model: nn.Module) -> int:
+    """What the model takes of the GPU's own memory."""
+    weights = (
+        (each, None if each.kind is Kind.FIXED else weight_of(each.tensors[0]))
+        for each in entries_of(model, gpu, 0)
+    )
+    return sum(entry.nbytes for entry, weight in weights if not (weight and weight.host))
+
+
+def _refuse_what_is_no_module(model: Any, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{function} takes an nn.Module, such as a pipeline's unet, not a {type(model).__name__}"
+        )
 
 
 def _refuse_what_cannot_move(model: nn.Module) -> None:
@@ -207,16 +114,11 @@ def _refuse_what_cannot_move(model: nn.Module) -> None:
             raise ValueError(f"{where} has accelerate's hooks. Load it with no device_map, or remove them")
         if "group_offloading" in getattr(getattr(module, "_diffusers_hook", None), "hooks", ()):
             raise ValueError(f"{where} has diffusers' group offloading. Use that or fxpasses.offload")
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise ValueError(f"{where} is a TorchScript module. Offload the one that it was made from")
     for slot in slots_of(model):
-        for part in parts_of(slot.tensor):
-            is_plain = type(part) in (torch.Tensor, nn.Parameter, OffloadedTensor) and not part.is_quantized
-            if part.is_meta or not is_plain or part.layout != torch.strided:
-                kind = (
-                    "is on the meta device" if part.is_meta else f"is a {part.layout} {type(part).__name__}"
-                )
-                raise ValueError(
-                    f"{f'{slot.path}.{slot.name}'.lstrip('.')} {kind}, so it cannot be offloaded"
-                )
+        if any(part.is_meta for part in parts_of(slot.tensor)):
+            raise ValueError(f"{slot.full_name} is on the meta device, so it has no values to offload")
 
 
 def _gpu_named(device: torch.device | str | int) -> torch.device:
@@ -227,8 +129,3 @@ def _gpu_named(device: torch.device | str | int) -> torch.device:
             "offload needs a CUDA device. With none, run the program under `fxpasses simulate`"
         )
     return with_index(named)
-
-
-def _free_share(gpu: torch.device) -> int:
-    unused = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-    return int((torch.cuda.mem_get_info(gpu)[0] + unused) * _DEFAULT_SHARE_OF_FREE_MEMORY)

@@ -4,17 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-
-def like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """`data` as a parameter if the original is one, and with the attributes that libraries put on it."""
-    is_parameter = isinstance(original, nn.Parameter)
-    result = nn.Parameter(data, original.requires_grad) if is_parameter else data.detach()
-    own = {"host", "gpu", "cast", "_is_param", *vars(result)}
-    vars(result).update({name: value for name, value in vars(original).items() if name not in own})
-    return result
+Function = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _inner_names(tensor: Any) -> list[str]:
@@ -28,9 +20,17 @@ def parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     yield from (part for name in names for part in parts_of(getattr(tensor, name))) if names else [tensor]
 
 
-def with_parts_mapped(tensor: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+def with_parts_mapped(tensor: Any, function: Function, for_the_rest: Function) -> torch.Tensor:
+    """The tensor itself if `function` changes none of its parts. Else `for_the_rest` gets the others."""
+    mapped = {id(part): function(part) for part in parts_of(tensor)}
+    if all(id(result) == key for key, result in mapped.items()):
+        return tensor
+    return _rebuilt(tensor, lambda part: for_the_rest(part) if mapped[id(part)] is part else mapped[id(part)])
+
+
+def _rebuilt(tensor: Any, function: Function) -> torch.Tensor:
     if not (names := _inner_names(tensor)):
         return function(tensor)
-    inner = {name: with_parts_mapped(getattr(tensor, name), function) for name in names}
+    inner = {name: _rebuilt(getattr(tensor, name), function) for name in names}
     _, context = tensor.__tensor_flatten__()
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from fxpasses.batches import record_stream, tensors_in
 from fxpasses.devices import device_named, with_index
-from fxpasses.runtime import streams
+from fxpasses.runtime import pool, streams
 
 from .uploading import uploaded
 
@@ -101,13 +101,13 @@ def _prefetched(
         finally:
             # The caller may now overwrite the loader's tensors.
             worker.shutdown()
-            streams.own_stream(device, "prefetch").synchronize()
+            pool.own_stream(device, "prefetch").synchronize()
     if not isinstance(end, StopIteration) and end is not None:
         raise end
 
 
 def _begin(batch: Any, device: torch.device, worker: ThreadPoolExecutor) -> Upload:
-    stream, tensors = streams.own_stream(device, "prefetch"), list(tensors_in(batch))
+    stream, tensors = pool.own_stream(device, "prefetch"), list(tensors_in(batch))
     if not all(tensor.is_cpu for tensor in tensors):
         stream.wait_stream(torch.accelerator.current_stream(device.index))
 

@@ -74,6 +74,16 @@ def card_named(name: object) -> Card | None:
     return Card(name=entries.pop("name"), **{figure: entry["value"] for figure, entry in entries.items()})
 
 
+def card_called(device_name: str) -> Card | None:
+    """The card that CUDA calls so, with whatever it adds of the memory or the socket.
+
+    >>> card_called("NVIDIA A100-SXM4-80GB").name, card_called("NVIDIA L40S")
+    ('NVIDIA A100', None)
+    """
+    cards = filter(None, map(card_named, CARD_NAMES))
+    return next((card for card in cards if re.match(rf"{re.escape(card.name)}\b", device_name)), None)
+
+
 def load_card(name_or_path: str | os.PathLike[str] = DEFAULT_CARD) -> Card:
     """A card by its name, or from a device profile. What a profile lacks is the default card's."""
     if card := card_named(name_or_path):

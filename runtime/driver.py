@@ -1,0 +1,76 @@
+"""The calls into CUDA that torch does not offer. The virtual GPU brings a driver of its own."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+from .streams import is_capturing, rebuilt
+from .torch_storages import storage_at
+
+_STREAM_NON_BLOCKING = 1
+_REGISTER_PORTABLE, _REGISTER_MAPPED = 1, 2
+
+
+@functools.cache
+def _cuda_runtime() -> Any:
+    # torch loads it for the whole process.
+    return ctypes.CDLL(None)
+
+
+def _succeeded(status: Any) -> bool:
+    if int(status):
+        # Or the next kernel launch would report this error as its own.
+        _cuda_runtime().cudaGetLastError()
+    return not int(status)
+
+
+class Driver:
+    def new_stream(self, device: torch.device) -> torch.Stream:
+        """Makes a stream outside torch's pool of 32, which would hand the same one to the program too."""
+        if device.type != "cuda" or torch.version.hip:
+            return torch.Stream(device)
+        handle = ctypes.c_void_p()
+        with torch.accelerator.device_index(device.index):
+            create = _cuda_runtime().cudaStreamCreateWithFlags
+            torch.cuda.check_error(create(ctypes.byref(handle), _STREAM_NON_BLOCKING))
+        return rebuilt(torch.Stream, torch.cuda.ExternalStream(handle.value, device))
+
+    def pin(self, pages: torch.Tensor, nbytes: int, device: torch.device) -> bool:
+        """Pins the `nbytes` from a host tensor's start, and tells whether CUDA agreed."""
+        register = torch.cuda.cudart().cudaHostRegister
+        with torch.accelerator.device_index(device.index):
+            choices = (_REGISTER_PORTABLE | _REGISTER_MAPPED, _REGISTER_PORTABLE)
+            return any(_succeeded(register(pages.data_ptr(), nbytes, flags)) for flags in choices)
+
+    def unpin(self, pages: torch.Tensor, device: torch.device) -> None:
+        """Waits for all the device's work, since a kernel on any stream may have the address, and unpins."""
+        torch.accelerator.synchronize(device.index)
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(pages.data_ptr()))
+
+    def device_address(self, pages: torch.Tensor, device: torch.device) -> int | None:
+        """Where the GPU sees pinned memory, which under WSL is not where the host does. None if it cannot."""
+        address, host = ctypes.c_void_p(), ctypes.c_void_p(pages.data_ptr())
+        with torch.accelerator.device_index(device.index):
+            status = _cuda_runtime().cudaHostGetDevicePointer(ctypes.byref(address), host, 0)
+        return address.value if _succeeded(status) else None
+
+    def storage_at(self, address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
+        """Makes a CUDA storage of memory that it does not own."""
+        return storage_at(address, nbytes, device)
+
+    def is_capturing(self) -> bool:
+        """Whether this thread is capturing a CUDA graph on the current device."""
+        return torch.cuda.is_current_stream_capturing()
+
+    def capture_id(self, stream: torch.Stream) -> int:
+        """Tells one capture of a CUDA graph on the current stream from another. 0 outside a capture."""
+        if not is_capturing(stream.device):
+            return 0
+        handle = ctypes.c_void_p(rebuilt(torch.cuda.Stream, stream).cuda_stream)
+        status, number = ctypes.c_int(), ctypes.c_ulonglong()
+        # Each version of CUDA has other optional results after these two.
+        results = ctypes.byref(status), ctypes.byref(number), None, None, None, None
+        torch.cuda.check_error(_cuda_runtime().cudaStreamGetCaptureInfo(handle, *results))
+        return number.value

@@ -1,0 +1,143 @@
+"""Chooses which weights stay on the GPU, and the window for the others' uploads, to make a step shortest."""
+
+import enum
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+# The windows to try, in units of the largest weight that travels.
+_WINDOWS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6)
+# How many of the largest sizes to try keeping whole, so that the window need not hold them.
+_MOST_SIZES_KEPT = 6
+# The compute of a step that the link bounds, as a share of the time that its uploads take.
+_DECODE = 0.1
+# A wider window is worth this much of a step, since real layers differ in their work for each byte.
+_TOLERANCE = 0.005
+
+
+class Kind(enum.Enum):
+    # It is on the GPU, and cannot move.
+    FIXED = enum.auto()
+    # It gains most from staying: a bias, whose upload costs mostly latency, or an adapter, which is trained.
+    SMALL = enum.auto()
+    # A step reads all of it.
+    MATRIX = enum.auto()
+    # A step reads a few rows of it, in place.
+    TABLE = enum.auto()
+
+
+class Item(NamedTuple):
+    nbytes: int
+    kind: Kind
+
+
+class Plan(NamedTuple):
+    # Positions among the items.
+    resident: frozenset[int]
+    window: int
+
+
+def plan(items: Sequence[Item], budget: int, least_window: int = 0) -> Plan:
+    """The items are in the order of their use. `least_window` is the most that one op needs of them at once.
+
+    A large matrix stays, so that the window can be small, and the others take turns:
+
+    >>> best = plan([Item(10, Kind.MATRIX)] * 8 + [Item(50, Kind.MATRIX)], budget=100)
+    >>> 8 in best.resident, best.window
+    (True, 20)
+    """
+    if sum(item.nbytes for item in items) <= budget:
+        return Plan(frozenset(range(len(items))), 0)
+    plans = list(dict.fromkeys(_candidates(items, budget, least_window)))
+    least_sent = min(sent_bytes(items, each.resident) for each in plans)
+    # One step waits for the link, and the other has just enough compute to hide it.
+    times = [sum(step_time(items, each, share * least_sent) for share in (_DECODE, 1)) for each in plans]
+    good = (each for each, time in zip(plans, times, strict=True) if time <= min(times) * (1 + _TOLERANCE))
+    return max(good, key=lambda each: each.window)
+
+
+def sent_bytes(items: Sequence[Item], resident: frozenset[int]) -> int:
+    """What a step uploads, if it reads each weight once."""
+    return sum(
+        item.nbytes
+        for index, item in enumerate(items)
+        if index not in resident and item.kind is not Kind.TABLE
+    )
+
+
+def step_time(items: Sequence[Item], planned: Plan, compute: float) -> float:
+    """Plays one step, whose `compute` is spread over the weights by their sizes.
+
+    Both times are in the bytes that the link carries meanwhile.
+    """
+    read = [(index, item.nbytes) for index, item in enumerate(items) if item.kind is not Kind.TABLE]
+    per_byte = compute / max(sum(nbytes for _, nbytes in read), 1)
+    # The bytes of each upload in the window, with the time at which its reader ends.
+    held: deque[tuple[int, float]] = deque()
+    held_bytes, link_free, now = 0, 0.0, 0.0
+    for index, nbytes in read:
+        if index not in planned.resident:
+            while held and held_bytes + nbytes > planned.window:
+                freed, freed_at = held.popleft()
+                held_bytes, link_free = held_bytes - freed, max(link_free, freed_at)
+            link_free += nbytes
+            now = max(now, link_free)
+            held.append((nbytes, now + nbytes * per_byte))
+            held_bytes += nbytes
+        now += nbytes * per_byte
+    return now
+
+
+def _candidates(items: Sequence[Item], budget: int, least_window: int) -> Iterator[Plan]:
+    def of_kind(kind: Kind) -> list[int]:
+        return [index for index, item in enumerate(items) if item.kind is kind]
+
+    def total(indices: Sequence[int]) -> int:
+        return sum(items[index].nbytes for index in indices)
+
+    fixed, small, matrices, tables = map(of_kind, (Kind.FIXED, Kind.SMALL, Kind.MATRIX, Kind.TABLE))
+    room = budget - total(fixed)
+    if total(small + matrices) + least_window <= room:
+        kept = (
+            fixed + small + matrices + _filling(items, tables, room - total(small + matrices) - least_window)
+        )
+        yield Plan(frozenset(kept), budget - total(kept))
+        return
+    sizes = sorted({items[index].nbytes for index in matrices}, reverse=True)
+    for largest in sizes[:_MOST_SIZES_KEPT]:
+        kept = small + [index for index in matrices if items[index].nbytes > largest]
+        others = [index for index in matrices if items[index].nbytes <= largest]
+        for window in (max(int(largest * factor), least_window) for factor in _WINDOWS):
+            if (left := room - total(kept) - window) >= 0:
+                resident = fixed + kept + _spread(items, others, left)
+                yield Plan(frozenset(resident), budget - total(resident))
+    # For a budget in which not even the small ones can stay.
+    if room < total(small) + max([*sizes[:1], least_window]):
+        window = max([*sizes[:1], least_window, *(items[index].nbytes for index in small)])
+        resident = fixed + _filling(items, small, room - 2 * window)
+        yield Plan(frozenset(resident), max(budget - total(resident), window))
+
+
+def _spread(items: Sequence[Item], choices: list[int], room: int) -> list[int]:
+    """Those to keep. The others lie evenly between them, so the link always has compute to hide behind."""
+    share = room / max(sum(items[index].nbytes for index in choices), 1)
+    kept, passed_over, credit = [], [], 0.0
+    for index in choices:
+        nbytes = items[index].nbytes
+        credit += share * nbytes
+        if 2 * credit >= nbytes and nbytes <= room:
+            kept.append(index)
+            credit, room = credit - nbytes, room - nbytes
+        else:
+            passed_over.append(index)
+    return kept + _filling(items, passed_over, room)
+
+
+def _filling(items: Sequence[Item], choices: list[int], room: int) -> list[int]:
+    """Each in turn that still fits."""
+    kept = []
+    for index in choices:
+        if items[index].nbytes <= room:
+            kept.append(index)
+            room -= items[index].nbytes
+    return kept

@@ -1,0 +1,43 @@
+"""The private parts of torch through which the runtime makes storages, and sees who holds one."""
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+__all__ = ["StorageWeakRef"]
+
+# The same number throughout one call of backward.
+backward_id = torch._C._current_graph_task_id
+
+
+def is_in_backward() -> bool:
+    return backward_id() != -1
+
+
+def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
+
+
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors are views of the storage, in Python or in C++."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def view_of(storage: torch.UntypedStorage, like: torch.Tensor, offset: int | None = None) -> torch.Tensor:
+    """A plain tensor over the storage that is laid out as `like`, and at its offset unless one is given."""
+    offset = int(like.storage_offset()) if offset is None else offset
+    view = torch.empty(0, dtype=like.dtype, device=like.device).set_(
+        storage, offset, like.shape, like.stride()
+    )
+    return with_flags_of(like, view)
+
+
+def with_flags_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Makes the tensor a lazy conjugate or negation if `like` is one."""
+    if like.is_conj() or like.is_neg():
+        torch._C._set_conj(tensor, like.is_conj())
+        torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def bytes_of(storage: torch.UntypedStorage, device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

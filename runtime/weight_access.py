@@ -1,0 +1,193 @@
+"""Gets an offloaded weight ready for an op, in eager and compiled code. Every tensor here is a plain one."""
+
+import torch
+
+from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
+
+from .pool import pool_of
+from .streams import is_capturing
+from .torch_storages import bytes_of, is_in_backward, view_of, with_flags_of
+from .weights import Budget, Weight, weight_of
+
+# What Inductor takes for granted of a buffer's address.
+_ALIGNMENT = 16
+
+
+def use(weight: Weight, device: torch.device, *, keeps_address: bool = True) -> torch.Stream:
+    """Notes that the current stream is about to use the weight where it lies, and gives that stream."""
+    caller = torch.accelerator.current_stream(device.index)
+    if is_capturing(device):
+        if weight.host and not weight.host.is_pinned:
+            raise RuntimeError(
+                "a CUDA graph cannot capture an offloaded weight that is not pinned: raise max_pinned_bytes"
+            )
+        weight.is_captured |= keeps_address
+    elif weight.landing is not None:
+        caller.wait_event(weight.landing)
+    if weight.streams is not None:
+        weight.streams[caller.stream_id] = caller
+    return caller
+
+
+def for_reading(
+    tensor: torch.Tensor, weight: Weight, access: str, *, keeps_address: bool = True
+) -> torch.Tensor:
+    """The tensor itself, or an upload of it if that is quicker or the only way. It is only for reading."""
+    device = tensor.device
+    caller = use(weight, device, keeps_address=keeps_address)
+    if weight.host is None or not tensor.numel():
+        return tensor
+    if access not in (REPEATED, ONCE) and weight.is_addressable:
+        return tensor
+    pool, source = pool_of(device), _host_span(tensor, weight)
+    capture = pool.runtime.driver.capture_id(caller)
+    with pool.lock:
+        window = pool.window(caller)
+        if (
+            access == ONCE
+            and weight.is_addressable
+            and not window.has_room(len(source), weight.budget, capture)
+        ):
+            return tensor
+        weight.is_read_by_a_matmul |= access == REPEATED
+        return _laid_out_as(tensor, window.upload(weight, source, capture))
+
+
+def release_weights(device: torch.device) -> None:
+    """Lets later uploads have the room of those that the current stream has finished with."""
+    pool, caller = pool_of(device), torch.accelerator.current_stream(device.index)
+    with pool.lock:
+        pool.window(caller).release(pool.runtime.driver.capture_id(caller))
+
+
+def drop_uploads(device: torch.device) -> None:
+    """Ends a compiled graph that Inductor may capture, after which none of its memory may be held."""
+    pool_of(device).reset_uploads()
+
+
+def _host_span(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
+    """The host's side of all the bytes from the tensor's first element to its last."""
+    assert weight.host
+    start = tensor.storage_offset() * tensor.itemsize
+    return weight.host.bytes[start : start + _span_length(tensor) * tensor.itemsize]
+
+
+def _span_length(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _laid_out_as(tensor: torch.Tensor, span: torch.Tensor) -> torch.Tensor:
+    return with_flags_of(tensor, span.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()))
+
+
+def host_values(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
+    """The tensor on the CPU, once the current stream is done with it. It may be the weight's own memory."""
+    if weight.host is None or not tensor.numel():
+        return tensor.cpu()
+    use(weight, tensor.device).synchronize()
+    return _laid_out_as(tensor, _host_span(tensor, weight))
+
+
+def staged(weight: Weight, device: torch.device) -> torch.Tensor:
+    """Copies to the GPU all the bytes of a weight that kernels cannot reach. `write_back` stores them."""
+    assert weight.host
+    use(weight, device)
+    return weight.host.bytes.to(device, non_blocking=True)
+
+
+def write_back(weight: Weight, copy: torch.Tensor) -> None:
+    assert weight.host
+    weight.host.bytes.copy_(copy, non_blocking=weight.host.is_pinned)
+    weight.note_write(torch.accelerator.current_stream(copy.device.index))
+
+
+def downloaded(tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False) -> torch.Tensor:
+    """A copy of the tensor and its whole storage in host memory, which is still a CUDA tensor.
+
+    With `is_beside`, the copy runs beside the rest of backward, and has landed when that ends.
+    """
+    pool, caller = pool_of(tensor.device), torch.accelerator.current_stream(tensor.device.index)
+    source = bytes_of(tensor.untyped_storage(), tensor.device)
+    with pool.lock:
+        storage, weight = pool.on_the_host(len(source), budget, may_reuse=True)
+        assert weight.host
+        weight.streams = {caller.stream_id: caller}
+        if is_beside and weight.host.is_pinned and is_in_backward():
+            weight.landing = pool.downloads(caller).start(
+                weight.host.bytes, source, weight.host.earlier_streams
+            )
+            torch.autograd.Variable._execution_engine.queue_callback(pool.finish_downloads)
+        else:
+            for stream in weight.host.earlier_streams:
+                caller.wait_stream(stream)
+            write_back(weight, source)
+    return view_of(storage, tensor)
+
+
+def fetch(weight: torch.Tensor, *for_the_compiler: object, keeps_address: bool = True) -> torch.Tensor:
+    """A copy that the caller may keep or overwrite, made on its own stream."""
+    if (known := weight_of(weight)) is None or not weight.numel():
+        return _clone(weight)
+    use(known, weight.device, keeps_address=keeps_address)
+    if known.host is None:
+        return _clone(weight)
+    return _laid_out_as(weight, _host_span(weight, known).to(weight.device, non_blocking=True))
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    """With the very same strides, also where the tensor has gaps or is expanded."""
+    return tensor.as_strided([_span_length(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def borrow(
+    weight: torch.Tensor, access: str, *for_the_compiler: object, keeps_address: bool = True
+) -> torch.Tensor:
+    """`fetch` for a graph that only reads the result, which may then be the weight itself."""
+    result = weight
+    if (known := weight_of(weight)) is not None:
+        result = for_reading(weight, known, access, keeps_address=keeps_address)
+        if access == UNKNOWN:
+            known.note_unseen_write()
+        if result is weight:
+            known.note_read_in_place("a compiled graph", is_expected=access != UNKNOWN)
+    return _clone(result) if result.data_ptr() % _ALIGNMENT else result
+
+
+def fetch_rows(
+    table: torch.Tensor, indices: torch.Tensor, *for_the_compiler: object, keeps_address: bool = True
+) -> torch.Tensor:
+    """An embedding lookup, which reads only its rows over the link."""
+    if (weight := weight_of(table)) is not None:
+        use(weight, table.device, keeps_address=keeps_address)
+    if weight is None or weight.is_addressable or not table.numel():
+        return torch.embedding(table, indices)
+    if is_capturing(table.device):
+        return torch.embedding(fetch(table), indices)
+    # Kernels cannot reach the table, so the host collects the rows that it sends.
+    wanted = indices.cpu()
+    return torch.embedding(_laid_out_as(table, _host_span(table, weight)), wanted).to(
+        table.device, non_blocking=True
+    )
+
+
+def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
+    if (known := weight_of(weight)) is None:
+        weight.copy_(value)
+    elif known.is_addressable:
+        known.note_write(use(known, weight.device))
+        weight.copy_(value)
+    else:
+        copy = staged(known, weight.device)
+        view_of(copy.untyped_storage(), weight).copy_(value)
+        write_back(known, copy)
+
+
+def park_gradient(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """A copy of the gradient that lies where its weight does."""
+    known = weight_of(weight)
+    if known is None or known.host is None or not gradient.numel() or is_capturing(weight.device):
+        return gradient.clone()
+    is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
+    return downloaded(gradient if is_whole else gradient.clone(), known.budget, is_beside=True)

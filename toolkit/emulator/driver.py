@@ -1,0 +1,41 @@
+"""The runtime's calls into CUDA, answered by the virtual GPU."""
+
+import ctypes
+
+import torch
+
+from fxpasses.runtime.driver import Driver
+
+from .machine import Machine
+from .streams import VirtualStream, generic
+from .torch_hooks import unobserved
+
+
+class VirtualDriver(Driver):
+    """A model may outlive its virtual GPU, and then has nothing to unpin."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def new_stream(self, device: torch.device) -> torch.Stream:
+        return generic(VirtualStream.of(self._machine.new_lane(device)))
+
+    def pin(self, pages: torch.Tensor, nbytes: int, device: torch.device) -> bool:
+        self._machine.allocate(pages, None)
+        return True
+
+    def unpin(self, pages: torch.Tensor, device: torch.device) -> None:
+        if self._machine.is_open:
+            self._machine.forget(pages)
+
+    def device_address(self, pages: torch.Tensor, device: torch.device) -> int | None:
+        return pages.data_ptr()
+
+    def storage_at(self, address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
+        with unobserved():
+            memory = torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+        self._machine.allocate(memory, device.index)
+        return memory.untyped_storage()
+
+    def is_capturing(self) -> bool:
+        return False

@@ -1,0 +1,308 @@
+"""Keeps a model under its budget, whatever is done to it, through hooks on its modules."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxpasses.card.torch_memory import values_in
+from fxpasses.devices import with_index
+from fxpasses.passes.inductor.patches import key_caches_on_our_source
+from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.streams import is_capturing
+from fxpasses.runtime.torch_storages import is_in_backward, tensor_count
+from fxpasses.runtime.weights import Budget, Weight, weight_of
+
+from . import moving, optimizer_state, placing
+from .inventory import is_ordinary, slots_of
+from .torch_identity import change_class, is_offloaded, making_data_for
+from .torch_subclasses import parts_of
+from .torch_tensor import OffloadedTensor, hidden_from_dynamo
+from .torch_traced import is_transforming
+
+Conversion = Callable[[torch.Tensor], torch.Tensor]
+# The rest of the free memory is left for activations and caches.
+_DEFAULT_SHARE_OF_FREE_MEMORY = 0.7
+# A submodule with this share of the weights may be called by itself, as a VAE's decoder is.
+_MAJOR_SHARE = 0.25
+
+
+def default_limit(device: torch.device, held_bytes: int = 0) -> int:
+    """`held_bytes` are those that the model has on the GPU already."""
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int((torch.cuda.mem_get_info(device)[0] + unused + held_bytes) * _DEFAULT_SHARE_OF_FREE_MEMORY)
+
+
+def keeper_of(module: nn.Module) -> "Keeper | None":
+    """That of the offloaded model which the module is, or holds weights of."""
+    return getattr(vars(module).get("_apply"), "keeper", None)
+
+
+class Keeper:
+    """The modules hold it, and it holds none of them, so that a model is freed as soon as it is dropped."""
+
+    def __init__(
+        self, model: nn.Module | None, budget: Budget, device: torch.device, is_a_copy: bool = False
+    ) -> None:
+        self._model = (lambda: None) if model is None else weakref.ref(model)
+        self.budget, self.device = budget, device
+        budget.keeper = weakref.ref(self)
+        # Its budget must still be held against the room that the original has left.
+        self._is_a_copy = is_a_copy
+        # Its weights are CPU tensors only because a file holds them so.
+        self.awaits_arrival = False
+        self._is_converting = False
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._marks: list[int] | None = None
+        # The storages that could not leave the GPU, each with the number of its views.
+        self._stuck: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+        _install_global_hooks()
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model()
+
+    def __reduce__(self) -> Any:
+        return Keeper, (self.model, self.budget, self.device, True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Keeper":
+        """The copy of a submodule has no model, until an offloaded one takes it in."""
+        return Keeper(memo.get(id(self.model)), copy.deepcopy(self.budget, memo), self.device, True)
+
+    def attach(self, model: nn.Module) -> None:
+        self.detach(model)
+        vars(model)["_apply"] = Apply(model, self)
+        model.register_load_state_dict_post_hook(self.after_loading)
+        for module in (model, *_major_parts(model)):
+            module.register_forward_pre_hook(self.before_forward, with_kwargs=True)
+
+    @staticmethod
+    def detach(model: nn.Module) -> None:
+        """Takes every keeper's hooks off the model and its submodules."""
+        for module in model.modules():
+            if keeper := keeper_of(module):
+                del vars(module)["_apply"]
+                keeper._model = (lambda: None) if keeper.model is module else keeper._model
+            for hooks in (module._forward_pre_hooks, module._load_state_dict_post_hooks):
+                for key, hook in list(hooks.items()):
+                    if isinstance(getattr(hook, "__self__", None), Keeper):
+                        del hooks[key]
+                        module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+    @hidden_from_dynamo
+    def before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        may_arrive = not torch.compiler.is_dynamo_compiling() and self.awaits_arrival
+        if may_arrive and any(tensor.is_cuda for tensor in values_in(torch.Tensor, (args, kwargs))):
+            self._arrive()
+        self.place_if_changed()
+
+    def after_loading(self, model: nn.Module, incompatible_keys: Any) -> None:
+        """With `assign=True`, the CPU tensors that an offloaded model has saved become its weights."""
+        parts = [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+        was_offloaded = self._marks is not None and self.budget.window
+        if was_offloaded and any(part.is_cpu for part in parts):
+            self.awaits_arrival = True
+            if any(part.is_cuda for part in parts):
+                self._arrive()
+
+    def _arrive(self) -> None:
+        if (model := self.model) is not None:
+            nn.Module.cuda(model, self.device)
+
+    @torch.compiler.assume_constant_result
+    @hidden_from_dynamo
+    def place_if_changed(self) -> None:
+        """Dynamo calls this as it traces, and leaves it out of the graph."""
+        if (model := self.model) is None or self._is_converting:
+            return
+        marks = self._current_marks()
+        if (
+            marks == self._marks
+            and self.budget.least_window <= self.budget.window
+            and not self._is_any_unstuck()
+        ):
+            return
+        # `functional_call` puts the caller's own tensors in the model for the length of a call.
+        are_own = all(
+            each is None or isinstance(each, nn.Parameter)
+            for m in model.modules()
+            for each in m._parameters.values()
+        )
+        if are_own and not (is_transforming() or is_in_backward() or is_capturing(self.device)):
+            self.place()
+
+    def _current_marks(self) -> list[int]:
+        """Numbers that change whenever a new placement might differ, and are quick to gather."""
+        marks: list[int] = []
+        for reference in self._modules:
+            if (module := reference()) is not None:
+                marks += map(id, module._modules.values())
+                for tensors in (module._parameters, module._buffers):
+                    if tensors:
+                        marks += map(_mark, tensors.values())
+        return marks
+
+    def _is_any_unstuck(self) -> bool:
+        return any(
+            (storage := each()) is not None and tensor_count(storage) < count for each, count in self._stuck
+        )
+
+    def place(self, *, takes_over: bool = False) -> None:
+        if (model := self.model) is None:
+            return
+        with pool_of(self.device).lock, torch.no_grad():
+            self._fit_a_copy()
+            stuck = placing.place(model, self.device, self.budget, takes_over=takes_over)
+            storages = [moving.storage_of(entry.tensors[0]) for entry in stuck]
+            self._stuck = [(weakref.ref(storage), tensor_count(storage)) for storage in storages]
+            self.budget.least_window = min(self.budget.least_window, self.budget.window)
+            for slot in slots_of(model):
+                if any(map(is_offloaded, parts_of(slot.tensor))):
+                    other = keeper_of(slot.module)
+                    if other is None or other.model is None:
+                        vars(slot.module)["_apply"] = Apply(slot.module, self)
+            self._modules = list(map(weakref.ref, model.modules()))
+            self._marks = self._current_marks()
+
+    def _fit_a_copy(self) -> None:
+        if self._is_a_copy and (model := self.model) is not None:
+            parts = [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+            held = sum(
+                part.nbytes for part in parts if part.is_cuda and is_ordinary(part) and not is_offloaded(part)
+            )
+            self.budget.limit = min(
+                self.budget.limit, max(default_limit(self.device, held), self.budget.window)
+            )
+            self._is_a_copy = False
+
+    def tensors_over(self, weight: Weight) -> list[torch.Tensor]:
+        slots = [] if (model := self.model) is None else slots_of(model)
+        parts = (part for slot in slots for part in parts_of(slot.tensor))
+        return [part for part in parts if is_ordinary(part) and weight_of(part) is weight]
+
+    def convert(self, module: nn.Module, function: Conversion, *args: Any, **kwargs: Any) -> nn.Module:
+        """`Module._apply`, through which `to`, `cpu`, `half` and their like all go."""
+        apply = functools.partial(type(module)._apply, module)
+        if self._is_converting:
+            return apply(function, *args, **kwargs)
+        is_whole, target = module is self.model, function(torch.empty(0, device="cpu")).device
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_is_converting", False)
+            self._is_converting, arrive = True, None
+            if is_whole and target.type == "cuda":
+                if with_index(target) != self.device:
+                    apply(functools.partial(self._converted, torch.Tensor.cpu, None))
+                    self.device = with_index(target)
+                self._fit_a_copy()
+                arrive = stack.enter_context(placing.arrivals(module, self.device, self.budget))
+            result = apply(functools.partial(self._converted, function, arrive), *args, **kwargs)
+        if is_whole:
+            self.awaits_arrival = False
+            self.place()
+        return result
+
+    def _converted(
+        self, function: Conversion, arrive: Conversion | None, tensor: torch.Tensor
+    ) -> torch.Tensor:
+        """Given a subclass, torch would put a new parameter in the old one's place, without its hooks."""
+        result = function(tensor if arrive is None or nn.parameter.is_lazy(tensor) else arrive(tensor))
+        if result is not tensor and is_ordinary(result) and result.device == self.device and tensor.is_cuda:
+            moving.adopt(result, self.budget, OffloadedTensor)
+        if not is_offloaded(result) or not is_ordinary(tensor):
+            return result
+        if isinstance(tensor, nn.Parameter):
+            if not is_offloaded(tensor):
+                if (gradient := tensor.grad) is not None and is_ordinary(gradient) and gradient.is_cpu:
+                    tensor.grad = None
+                    change_class(gradient, OffloadedTensor, gradient.detach())
+                    tensor.grad = gradient
+                change_class(tensor, OffloadedTensor, tensor.detach())
+            return result.plain  # type: ignore[attr-defined]
+        return result
+
+
+def _mark(tensor: torch.Tensor | None) -> int:
+    if type(tensor) is OffloadedTensor:
+        return moving.storage_of(tensor)._cdata
+    if type(tensor) is nn.Parameter or type(tensor) is torch.Tensor:
+        return tensor.numel() * tensor.itemsize * tensor.is_cuda
+    return id(tensor)
+
+
+def _major_parts(model: nn.Module) -> list[nn.Module]:
+    """Not one of several blocks of a class, which a hook would keep from sharing their compile."""
+
+    def size(module: nn.Module) -> int:
+        return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+
+    children, least = list(model.children()), _MAJOR_SHARE * size(model)
+    kinds = [type(child) for child in children]
+    return [
+        child
+        for child in children
+        if kinds.count(type(child)) == 1 and child._modules and size(child) >= least
+    ]
+
+
+class Apply:
+    """Stands in for a module's `_apply`. Unpickled, it takes the module's weights back to host memory."""
+
+    def __init__(self, module: nn.Module, keeper: Keeper) -> None:
+        self._module, self.keeper = weakref.ref(module), keeper
+
+    def __call__(self, function: Conversion, *args: Any, **kwargs: Any) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        return self.keeper.convert(module, function, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Apply":
+        return Apply(copy.deepcopy(self._module(), memo), copy.deepcopy(self.keeper, memo))  # type: ignore[arg-type]
+
+    def __reduce__(self) -> Any:
+        module = self._module()
+        assert module is not None
+        own = (each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None)
+        offloaded = [part for tensor in own for part in parts_of(tensor) if is_offloaded(part)]
+        # It goes where `map_location` would have sent the weights, had they been saved as a GPU's.
+        marker = torch.tensor(_MARKER, device=self.keeper.device) if offloaded else None
+        return _unpickled, (module, self.keeper, offloaded, marker)
+
+
+_MARKER = [0x66787061_73736573, 0x6F66666C_6F616421]
+
+
+def _unpickled(
+    module: nn.Module, keeper: Keeper, weights: list[torch.Tensor], marker: torch.Tensor | None
+) -> Apply:
+    if marker is not None and marker.is_cuda:
+        keeper.device = marker.device
+        # torch's older format fills its tensors only when all is unpickled.
+        if marker.tolist() != _MARKER:
+            keeper.awaits_arrival, weights = True, []
+        for weight in weights:
+            if weight.is_cpu:
+                with making_data_for(weight):
+                    data = moving.copied_to_the_host(weight, keeper.device, keeper.budget)
+                change_class(weight, OffloadedTensor, data)
+    return Apply(module, keeper)
+
+
+@functools.cache
+def _install_global_hooks() -> None:
+    key_caches_on_our_source()
+    optimizer_state.watch_optimizers_at_their_first_step()
+    nn.modules.module.register_module_parameter_registration_hook(_count_a_replacement)
+
+
+def _count_a_replacement(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """A quantizer replaces one weight after another, which together may not fit on the GPU."""
+    if torch.compiler.is_compiling() or parameter is None or not (keeper := keeper_of(module)):
+        return
+    for part in () if is_transforming() else parts_of(parameter):
+        if is_ordinary(part) and part.device == keeper.device:
+            moving.adopt(part, keeper.budget, OffloadedTensor)

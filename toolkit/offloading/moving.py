@@ -1,0 +1,130 @@
+"""Moves a storage between the GPU's memory and the host's, with all the tensors that are views of it.
+
+`kind` is always the class of offloaded tensors, which itself calls on this module.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fxpasses.runtime import weight_access
+from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.streams import is_capturing
+from fxpasses.runtime.torch_storages import bytes_of, tensor_count, view_of
+from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
+
+from .torch_identity import can_change_class, change_class, is_offloaded, making_data_for, set_data
+
+# A smaller copy of a weight is not worth a page of host memory.
+LEAST_BYTES = 4096
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """Unlike `untyped_storage`, this does not count as taking an offloaded tensor's address."""
+    return torch.Tensor.untyped_storage(tensor)
+
+
+def copied_to_the_host(tensor: torch.Tensor, device: torch.device, budget: Budget) -> torch.Tensor:
+    """What `tensor.to(device)` gives for a CPU tensor, but in host memory of our own."""
+    layout = torch.empty_like(tensor, device="meta")
+    storage, weight = pool_of(device).on_the_host(layout.nbytes, budget)
+    assert weight.host
+    weight.host.bytes.view(tensor.dtype).as_strided(layout.shape, layout.stride()).copy_(tensor.detach())
+    return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, layout.shape, layout.stride())
+
+
+def holders_of(weight: Weight, in_the_model: Iterable[torch.Tensor] = ()) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for tensor in (*in_the_model, *weight.views.values())}.values())
+
+
+def can_move(weight: Weight, holders: list[torch.Tensor]) -> bool:
+    """Only if these are all its views. One that stayed behind would no longer see the others' writes."""
+    if weight.is_captured or not holders:
+        return False
+    known = sum(1 + ("plain" in vars(tensor)) for tensor in holders)
+    can_all_change = all(is_offloaded(tensor) or can_change_class(tensor) for tensor in holders)
+    return can_all_change and tensor_count(storage_of(holders[0])) == known
+
+
+def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
+    """Moves it to the side where it is not, and gives what it is there."""
+    device = holders[0].device
+    stream = torch.accelerator.current_stream(device.index)
+    source = bytes_of(storage_of(holders[0]), device)
+    is_of_this_stream = weight.streams is not None and weight.streams.keys() == {stream.stream_id}
+    if not is_of_this_stream:
+        torch.accelerator.synchronize(device.index)
+    if weight.host:
+        storage = weight.host.bytes.to(device).untyped_storage()
+        moved = Weight(storage, weight.budget)
+    else:
+        storage = weight_access.downloaded(source, weight.budget).untyped_storage()
+        moved = weight_of(bytes_of(storage, device))  # type: ignore[assignment]
+        if is_of_this_stream:
+            moved.landing = stream.record_event()
+        else:
+            stream.synchronize()
+    moved.is_read_by_a_matmul = weight.is_read_by_a_matmul
+    for tensor in holders:
+        with making_data_for(tensor):
+            data = view_of(storage, tensor)
+        if is_offloaded(tensor):
+            set_data(tensor, data)
+        else:
+            change_class(tensor, kind, data)
+    return moved
+
+
+def adopt(tensor: torch.Tensor, budget: Budget, kind: type, *, is_new: bool = False) -> None:
+    """Counts a plain tensor on the GPU against the budget, until the next placement. Older ones make room.
+
+    `is_new` says that the current stream has just made it.
+    """
+    storage = storage_of(tensor)
+    if weight_of(tensor) or storage.nbytes() < LEAST_BYTES or is_capturing(tensor.device):
+        return
+    weight = Weight(storage, budget)
+    if is_new:
+        stream = torch.accelerator.current_stream(tensor.device.index)
+        weight.streams = {stream.stream_id: stream}
+    with pool_of(tensor.device).lock:
+        _make_room(weight.nbytes, budget, kind)
+        budget.unplaced.append(weakref.ref(weight))
+
+
+def _make_room(nbytes: int, budget: Budget, kind: type) -> None:
+    room = max(budget.limit - budget.window - budget.resident_bytes, budget.window) - nbytes
+    waiting = [weight for each in budget.unplaced if (weight := each()) and not weight.name]
+    room -= sum(weight.nbytes for weight in waiting)
+    while waiting and room < 0:
+        room += (oldest := waiting.pop(0)).nbytes
+        if not oldest.is_exposed and (holders := _all_holders(oldest)):
+            move(oldest, holders, kind)
+    budget.unplaced.clear()
+    budget.unplaced.extend(map(weakref.ref, waiting))
+
+
+def _all_holders(weight: Weight) -> list[torch.Tensor] | None:
+    if can_move(weight, holders := holders_of(weight)):
+        return holders
+    keeper: Any = weight.budget.keeper()
+    holders = holders_of(weight, keeper.tensors_over(weight) if keeper else ())
+    return holders if can_move(weight, holders) else None
+
+
+def bring_to_the_gpu(tensor: torch.Tensor, kind: type, reason: str) -> Weight:
+    """For what host memory cannot serve. The model's next call sends a weight back."""
+    weight = weight_of(tensor)
+    assert weight
+    if not (holders := _all_holders(weight)):
+        raise RuntimeError(
+            f"{reason}, and {weight.name or 'this tensor'} cannot move to the GPU while a CUDA graph "
+            "or a tensor from outside the model refers to it"
+        )
+    warnings.warn(
+        f"{reason}, so it is moved to the GPU, outside the budget", WeightBudgetWarning, stacklevel=1
+    )
+    return move(weight, holders, kind)

@@ -1,0 +1,164 @@
+"""`placement`: where an offloaded model's weights are, and what that costs."""
+
+import html
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from fxpasses.analysis.cost.profile import DeviceProfile
+from fxpasses.runtime.placement import Kind
+from fxpasses.runtime.weights import weight_of
+
+from .inventory import Entry, entries_of
+from .keeper import keeper_of
+
+Place = Literal["gpu", "pinned", "pageable"]
+_PLACES: dict[Place, str] = {"gpu": "on the GPU", "pinned": "pinned", "pageable": "not pinned"}
+_NAMES_SHOWN = 3
+
+
+class PlacedWeight(NamedTuple):
+    """A parameter or a buffer, or one part of a quantized one. Tied weights go by their first name."""
+
+    name: str
+    nbytes: int
+    place: Place
+    # False for a resident weight, and for an embedding table, of which only some rows are read.
+    is_sent: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What `placement` gives. It prints as text, and shows as a table in a notebook."""
+
+    weights: tuple[PlacedWeight, ...]
+    max_weight_bytes: int
+    # The part of the budget that holds the uploads in flight.
+    window_bytes: int
+    link_bytes_per_second: float
+    # For each op that has read weights over the link with no upload, how often it has read each.
+    reads_in_place: dict[str, dict[str, int]]
+
+    @property
+    def resident_bytes(self) -> int:
+        """Those of the weights on the GPU."""
+        return self._bytes_at("gpu")
+
+    @property
+    def step_bytes(self) -> int:
+        """What a step uploads, if it reads each weight once."""
+        return sum(weight.nbytes for weight in self.weights if weight.is_sent)
+
+    @property
+    def step_seconds(self) -> float:
+        """The modelled time of those uploads. A step takes about this, or its compute's time if longer."""
+        return self.step_bytes / self.link_bytes_per_second
+
+    def _bytes_at(self, place: Place) -> int:
+        return sum(weight.nbytes for weight in self.weights if weight.place == place)
+
+    def _summary(self) -> list[tuple[str, str]]:
+        rate = f"{self.link_bytes_per_second / 1e9:.0f} GB/s"
+        lines = [
+            ("Budget", f"{_size(self.max_weight_bytes)}, of which {_size(self.window_bytes)} is for uploads"),
+            (
+                "Weights",
+                ", ".join(f"{_size(n)} {_PLACES[at]}" for at in _PLACES if (n := self._bytes_at(at))),
+            ),
+            (
+                "A step sends",
+                f"{_size(self.step_bytes)}, in {self.step_seconds * 1e3:,.1f} ms at {rate} (modelled)",
+            ),
+        ]
+        for reader, counts in self.reads_in_place.items():
+            more = f" and {len(counts) - _NAMES_SHOWN} more" * (len(counts) > _NAMES_SHOWN)
+            names = ", ".join(list(counts)[:_NAMES_SHOWN]) + more
+            lines.append(("Read in place", f"by {reader}, {sum(counts.values()):,} times: {names}"))
+        return lines
+
+    def _table(self) -> list[list[str]]:
+        """The same weight of every block shares a row."""
+        groups: dict[str, list[PlacedWeight]] = {}
+        for weight in self.weights:
+            groups.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", weight.name), []).append(weight)
+        places = [place for place in _PLACES if self._bytes_at(place)]
+        rows = [["Weight", "Size", *(_PLACES[place] for place in places)]]
+        for pattern, members in groups.items():
+            counts = (sum(member.place == place for member in members) for place in places)
+            name = pattern if len(members) > 1 else members[0].name
+            rows.append(
+                [name, _size(sum(member.nbytes for member in members)), *(str(n or "") for n in counts)]
+            )
+        return rows
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        rows = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in table
+        ]
+        return "\n".join([*(f"{label:<15}{text}" for label, text in self._summary()), "", *rows])
+
+    def _repr_html_(self) -> str:
+        def row(tags: list[str], cells: list[str]) -> str:
+            texts = zip(tags, map(html.escape, cells), strict=True)
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align: left">{text}</{tag}>' for tag, text in texts)
+                + "</tr>"
+            )
+
+        summary = "".join(row(["th", "td"], list(line)) for line in self._summary())
+        table = "".join(
+            row(["td" if at else "th"] * len(cells), cells) for at, cells in enumerate(self._table())
+        )
+        return f"<table>{summary}</table><table>{table}</table>"
+
+
+def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] | None = None) -> Placement:
+    """Reports where an offloaded model's weights are, what a step sends, and any op that read in place.
+
+    `profile` gives the link's rate: a card's name such as `"rtx4090"`, or a file from `fxpasses calibrate`.
+    Left out, it is that of the GPU in use if fxpasses knows the card, and else an H100's.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"placement takes an offloaded nn.Module, not a {type(model).__name__}")
+    keepers = list(dict.fromkeys(filter(None, map(keeper_of, model.modules()))))
+    if not keepers:
+        raise ValueError("this model has not been offloaded: call fxpasses.offload(model) first")
+    for keeper in keepers:
+        keeper.place_if_changed()
+    budget, device = keepers[0].budget, keepers[0].device
+    if not isinstance(profile, DeviceProfile):
+        profile = (
+            DeviceProfile.load(profile) if profile else DeviceProfile.of(torch.cuda.get_device_name(device))
+        )
+    return Placement(
+        tuple(map(_placed, entries_of(model, device, budget.limit))),
+        sum(keeper.budget.limit for keeper in keepers),
+        sum(keeper.budget.window for keeper in keepers),
+        profile.link_bytes_per_second,
+        {
+            reader: dict(counts)
+            for keeper in keepers
+            for reader, counts in keeper.budget.reads_in_place.items()
+        },
+    )
+
+
+def _placed(entry: Entry) -> PlacedWeight:
+    weight = None if entry.kind is Kind.FIXED else weight_of(entry.tensors[0])
+    if weight is None or weight.host is None:
+        return PlacedWeight(entry.name, entry.nbytes, "gpu", is_sent=False)
+    place: Place = "pinned" if weight.host.is_pinned else "pageable"
+    return PlacedWeight(entry.name, entry.nbytes, place, is_sent=entry.kind is not Kind.TABLE)
+
+
+def _size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
+    return f"{nbytes / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"

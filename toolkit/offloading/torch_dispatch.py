@@ -1,0 +1,206 @@
+"""Runs an op that has an offloaded operand: on an upload if it is a read that we know, and else in place."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+
+from fxpasses.analysis.dialect.weights import ONCE, PART, REPEATED, UNKNOWN
+from fxpasses.card.torch_memory import map_values, values_in
+from fxpasses.card.torch_op_accesses import written_arguments
+from fxpasses.runtime import weight_access
+from fxpasses.runtime.torch_storages import view_of
+from fxpasses.runtime.weights import Weight, weight_of
+
+from . import moving, torch_traced
+from .known_ops import NOTHING, OpFacts
+from .torch_identity import set_data, tracking_versions, unwrapped
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_facts_of = functools.cache(OpFacts)
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(_COMPOSITE) and not has_kernel("CUDA")
+
+
+def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if any(each is not kind and is_traceable_wrapper_subclass_type(each) for each in types):
+        return NotImplemented  # a quantized weight, say, first takes itself apart
+    if _is_composite(op):
+        # Such as `linear` under inference mode, where autograd is not there to take it apart.
+        with tracking_versions():
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+    facts = _facts_of(op)
+    if facts.is_view and op.namespace in ("aten", "prims") and isinstance(args[0], kind):
+        views = op(args[0].plain, *map(unwrapped, args[1:]), **kwargs)
+        return map_values(torch.Tensor, args[0].view_like, views)
+    tensors = values_in(torch.Tensor, (args, kwargs))
+    places = written_arguments(op)
+    written = values_in(kind, [args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+    if torch_traced.is_tracing(tensor for tensor in tensors if isinstance(tensor, kind)):
+        return torch_traced.run(kind, op, facts, args, kwargs, written)
+    if facts.reshapes:
+        return _reshape(kind, op, args, kwargs)
+    if (shortcut := _SHORTCUTS.get(op)) and (result := shortcut(*args, **kwargs)) is not None:
+        return result
+    if facts.is_over_lists and len(args[0]) > 1 and "out" not in kwargs:
+        return _run_on_each(op, args, kwargs)
+    return _Call(kind, facts, tensors, written).run(op, args, kwargs)
+
+
+class _Call:
+    """One eager call of an op."""
+
+    def __init__(self, kind: Any, facts: OpFacts, tensors: list[torch.Tensor], written: list[Any]) -> None:
+        self._kind, self._facts, self._written = kind, facts, written
+        self._access = facts.access_for(tensors)
+        self._written_weights = [weight_of(tensor) for tensor in written]
+        if written and self._access == ONCE:
+            # An update's operands have just been written, so their uploads could not start ahead.
+            self._access = PART
+        self._originals: dict[int, torch.Tensor] = {}
+        self._staged: dict[Weight, torch.Tensor] = {}
+        self._on_the_host: Weight | None = None
+        self._has_uploads = False
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._facts.name.startswith("_cudnn_rnn") and args[3] is not None:
+            # cuDNN reads only the flat buffer, of which the weights in this list are views.
+            args = (args[0], [unwrapped(weight) for weight in args[1]], *args[2:])
+            operands = [arg if at == 1 else self._mapped(arg) for at, arg in enumerate(args)]
+        else:
+            operands = self._mapped(list(args))
+        result = op(*operands, **self._mapped(kwargs))
+        del operands
+        if self._has_uploads:
+            weight_access.release_weights(self._device)
+        for weight, copy in self._staged.items():
+            if self._access == UNKNOWN:
+                # A collective writes on a stream of its own.
+                torch.accelerator.synchronize(copy.device.index)
+            weight_access.write_back(weight, copy)
+        for tensor in self._written:
+            if tensor.shape != tensor.plain.shape:  # an `out` that the op has resized
+                set_data(tensor, tensor.plain)
+        if self._originals:
+            return map_values(torch.Tensor, lambda each: self._originals.get(id(each), each), result)
+        if self._facts.makes_copies and self._on_the_host:
+            return map_values(torch.Tensor, self._kept_in_the_budget, result)
+        return result
+
+    def _mapped(self, values: Any) -> Any:
+        return map_values(torch.Tensor, self._operand, values)
+
+    def _operand(self, tensor: Any) -> torch.Tensor:
+        if isinstance(tensor, self._kind):
+            plain = tensor.plain
+        elif self._access == REPEATED and type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+            plain = tensor  # C++ may have made it of a weight's storage
+        else:
+            return tensor
+        if (weight := weight_of(plain)) is None:
+            operand = plain
+        elif self._access == UNKNOWN or weight in self._written_weights:
+            operand = self._for_writing(plain, weight)
+        else:
+            operand = self._for_reading(plain, weight)
+        if any(tensor is each for each in self._written):
+            self._originals[id(operand)] = tensor
+        return operand
+
+    def _for_reading(self, plain: torch.Tensor, weight: Weight) -> torch.Tensor:
+        if weight.host:
+            self._on_the_host, self._device = weight, plain.device
+        if self._access == NOTHING:
+            if self._facts.name == "record_stream":
+                weight.streams = None
+            return plain
+        operand = weight_access.for_reading(plain, weight, self._access)
+        if operand is plain:
+            weight.note_read_in_place(self._facts.name, is_expected=self._facts.is_listed)
+        self._has_uploads |= operand is not plain
+        return operand
+
+    def _for_writing(self, plain: torch.Tensor, weight: Weight) -> torch.Tensor:
+        if not weight.is_addressable:
+            if weight not in self._staged:
+                self._staged[weight] = weight_access.staged(weight, plain.device)
+            return view_of(self._staged[weight].untyped_storage(), plain)
+        stream = weight_access.use(weight, plain.device)
+        if self._access == UNKNOWN:
+            weight.note_unseen_write()
+            weight.note_read_in_place(self._facts.name, is_expected=self._facts.name.startswith("c10d"))
+        else:
+            weight.note_write(stream)
+        return plain
+
+    def _kept_in_the_budget(self, copy: torch.Tensor) -> torch.Tensor:
+        """A cast or a clone of every weight, or an optimizer's state, would not fit on the GPU."""
+        assert self._on_the_host
+        if type(copy) is torch.Tensor and copy.layout == torch.strided and copy.device == self._device:
+            moving.adopt(copy, self._on_the_host.budget, self._kind, is_new=True)
+            if weight_of(copy):
+                return self._kind.over(copy)
+        return copy
+
+
+def _run_on_each(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
+    """An optimizer's op over all the weights must not have all their results on the GPU at once."""
+    results: list[torch.Tensor] = []
+    for index in range(len(args[0])):
+        parts = [arg[index : index + 1] if isinstance(arg, (list, tuple)) else arg for arg in args]
+        results += op(*parts, **kwargs) or []
+    return results if op._schema.returns else None
+
+
+def _reshape(kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For an op that gives a tensor another shape or another storage."""
+    tensors = values_in(kind, (args, kwargs))
+    budgets = [weight.budget for tensor in tensors if (weight := weight_of(tensor))]
+    for tensor in tensors:
+        if not (weight := weight_of(tensor)):
+            continue
+        if weight.host and tensor is args[0] and _grows(op, args, weight):
+            moving.bring_to_the_gpu(tensor, kind, "an offloaded tensor cannot grow in host memory")
+        elif op.overloadpacket is aten.set_ and not isinstance(args[0], kind):
+            tensor.expose()
+        elif op is aten._cudnn_rnn_flatten_weight.default:
+            upload = weight_access.for_reading(tensor.plain, weight, PART)
+            set_data(tensor, upload if upload is tensor.plain else upload.clone())
+    result = op(*map_values(kind, unwrapped, args), **map_values(kind, unwrapped, kwargs))
+    for tensor in tensors:
+        if budgets and tensor.plain.is_cuda:
+            moving.adopt(tensor.plain, budgets[0], kind)
+        set_data(tensor, tensor.plain)
+    return args[0] if result is unwrapped(args[0]) else result
+
+
+def _grows(op: Any, args: Sequence[Any], weight: Weight) -> bool:
+    if op.overloadpacket not in (aten.resize_, aten.resize_as_):
+        return False
+    count = torch.Size(getattr(args[1], "shape", args[1])).numel()
+    return (args[0].storage_offset() + count) * args[0].itemsize > weight.nbytes
+
+
+def _rows(table: Any, indices: torch.Tensor, *gradient_options: Any) -> torch.Tensor | None:
+    is_simple = table.dim() == 2 and type(indices) is torch.Tensor
+    return weight_access.fetch_rows(table.plain, indices) if is_simple else None
+
+
+def _downloaded(tensor: Any, **options: Any) -> torch.Tensor | None:
+    """A copy for the host need not cross the link twice."""
+    weight = weight_of(tensor)
+    is_for_the_host = options.get("device") == torch.device("cpu") and not options.get("non_blocking")
+    if weight and weight.host and is_for_the_host and options.get("dtype") in (None, tensor.dtype):
+        return aten._to_copy.default(weight_access.host_values(tensor.plain, weight), **options)
+    return None
+
+
+# None means that this call takes the usual way after all.
+_SHORTCUTS: dict[Any, Any] = {aten.embedding.default: _rows, aten._to_copy.default: _downloaded}

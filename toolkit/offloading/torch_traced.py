@@ -1,0 +1,86 @@
+"""Turns an op on an offloaded weight into ops of the dialect, while a graph is being traced."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from fxpasses.analysis.dialect import Fetch, FetchRows, HostGradient, ParkGradient, Store
+from fxpasses.analysis.dialect.op import library
+from fxpasses.analysis.dialect.weights import PART
+from fxpasses.card.torch_memory import map_values, values_in
+from fxpasses.runtime.torch_storages import is_in_backward
+
+from .known_ops import NOTHING, OpFacts
+from .torch_identity import is_offloaded, unwrapped
+
+aten = torch.ops.aten
+_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_tracing(tensors: Iterable[Any] = ()) -> bool:
+    is_in_a_mode = any(torch._C._get_dispatch_mode(key) for key in _MODES)
+    return is_in_a_mode or any(type(tensor.plain) is not torch.Tensor for tensor in tensors)
+
+
+def is_transforming() -> bool:
+    """Whether a tracer or a function transform is at work, and may have put its own tensors in a model."""
+    return is_tracing() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def run(
+    kind: Any, op: Any, facts: OpFacts, args: Sequence[Any], kwargs: dict[str, Any], written: list[Any]
+) -> Any:
+    if facts.reshapes or facts.access == NOTHING:
+        result = op(*map_values(kind, unwrapped, args), **map_values(kind, unwrapped, kwargs))
+        is_of_a_weight = facts.reshapes and isinstance(args[0], kind)
+        return return_and_correct_aliasing(op, tuple(args), kwargs, args[0]) if is_of_a_weight else result
+    tensors = values_in(torch.Tensor, (args, kwargs))
+    others = [tensor for tensor in tensors if not isinstance(tensor, kind) and tensor.is_cuda]
+    if op is aten.embedding.default and others and args[0].dim() == 2:
+        return FetchRows.op(args[0].plain, args[1], args[0].can_be_captured)
+    access, fetched = facts.access_for(tensors), dict[int, torch.Tensor]()
+    after = next((tensor for tensor in others if tensor.dim() > 1), None)
+
+    def fetch(tensor: Any) -> torch.Tensor:
+        if id(tensor) not in fetched:
+            how = PART if any(tensor is each for each in written) else access
+            fetched[id(tensor)] = Fetch.op(tensor.plain, how, is_in_backward(), after, tensor.can_be_captured)
+        return fetched[id(tensor)]
+
+    if op is aten.copy_.default and written:
+        # AOTAutograd writes a mutated input back this way, once the graph is no longer being functionalized.
+        if isinstance(args[0].plain, FakeTensor):
+            aten.copy_.default(args[0].plain, unwrapped(args[1]))
+        else:
+            Store.op(args[0].plain, map_values(kind, fetch, args[1]))
+        return args[0]
+    result = op(*map_values(kind, fetch, args), **map_values(kind, fetch, kwargs))
+    for tensor in written:
+        Store.op(tensor.plain, fetched[id(tensor)])
+        result = tensor if result is fetched[id(tensor)] else result
+    return result
+
+
+class _WithParkedGradient(torch.autograd.Function):
+    """In a compiled backward, which would otherwise hold every gradient on the GPU until its end."""
+
+    @staticmethod
+    def forward(context: Any, weight: torch.Tensor) -> torch.Tensor:
+        context.weight = weight.detach()
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        weight = context.weight
+        if is_offloaded(gradient) or gradient.layout != torch.strided:
+            return gradient
+        if gradient.stride() != weight.stride():
+            # Or autograd would copy it once more, to give it the weight's strides.
+            gradient = torch.empty_like(weight.plain).copy_(gradient)
+        return weight.view_like(ParkGradient.op(gradient, weight.plain))
+
+
+library.impl(HostGradient.name, lambda weight: _WithParkedGradient.apply(weight), "CompositeImplicitAutograd")
