@@ -1,7 +1,6 @@
-"""`fxpasses.offload` on transformers' Llama, beside the resident model and the libraries that offload it."""
+"""`fxpasses.offload` on transformers' Llama, beside the resident model."""
 
 import time
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -40,33 +39,24 @@ def budget_for(model: Any) -> int:
     return sum(weight.nbytes for weight in model.parameters()) // 4
 
 
+def bytes_past(budget: int, model: Any) -> int:
+    """What must cross the link in each step: all that does not fit, but for the embedding's unread rows."""
+    table = model.get_input_embeddings().weight
+    return sum(weight.nbytes for weight in model.parameters() if weight is not table) - budget
+
+
 def compiled(model: Any, way: Way, backend: str) -> Any:
     for module in {"whole": [model], "blocks": model.model.layers, "eager": []}[way]:
         module.compile(backend=backend, dynamic=False)
     return model
 
 
-def _peers(make: Callable[[], Any]) -> dict[str, Any]:
-    import accelerate
-    from diffusers.hooks import apply_group_offloading
-
-    dispatched, by_leaf = make(), make()
-    # As many layers stay as fit our budget, beside the one that is running.
-    staying = len(dispatched.model.layers) // 4 - 1
-    places: dict[str, Any] = {f"model.layers.{index}": "cpu" for index in range(len(dispatched.model.layers))}
-    places |= {f"model.layers.{index}": 0 for index in range(staying)}
-    places |= {"model.embed_tokens": "cpu", "model.norm": 0, "model.rotary_emb": 0, "lm_head": "cpu"}
-    accelerate.dispatch_model(dispatched, places, main_device=GPU)
-    apply_group_offloading(by_leaf, GPU, offload_type="leaf_level", use_stream=True, record_stream=True)
-    return {"accelerate": dispatched, "diffusers": by_leaf}
-
-
-def _models(shrink: int, way: Way, has_peers: bool) -> dict[str, Any]:
+def _models(shrink: int, way: Way) -> dict[str, Any]:
     offloaded = llama(shrink)
     return {
         "resident": compiled(llama(shrink).to(GPU), way, "inductor"),
         "fxpasses": compiled(fxpasses.offload(offloaded, budget_for(offloaded)), way, "fxpasses"),
-    } | (_peers(lambda: llama(shrink)) if has_peers else {})
+    }
 
 
 def _first_calls(variants: dict[str, Step], way: Way) -> str:
@@ -90,7 +80,7 @@ def prefill(shrink: int = 1, way: Way = "whole") -> Workload:
     def step(model: Any) -> Step:
         return torch.no_grad()(lambda: model(ids, use_cache=False, logits_to_keep=1).logits)
 
-    variants = {name: step(model) for name, model in _models(shrink, way, has_peers=way == "eager").items()}
+    variants = {name: step(model) for name, model in _models(shrink, way).items()}
     description = (
         f"{ids.numel():,} tokens, a quarter of the weights' bytes as the budget{_first_calls(variants, way)}"
     )
@@ -101,7 +91,7 @@ def prefill(shrink: int = 1, way: Way = "whole") -> Workload:
 
 def decode(shrink: int = 1) -> Workload:
     token = torch.randint(32000 // shrink, (2, 1), device=GPU)
-    models = _models(shrink, "eager", has_peers=True)
+    models = _models(shrink, "eager")
 
     def step(model: Any) -> Step:
         @torch.no_grad()
@@ -111,15 +101,14 @@ def decode(shrink: int = 1) -> Workload:
 
         return run
 
-    on_the_host = [tensor for tensor in models["fxpasses"].state_dict().values() if tensor.is_pinned()]
-    table = models["fxpasses"].state_dict()["model.embed_tokens.weight"]
-    streamed = [tensor for tensor in on_the_host if tensor.data_ptr() != table.data_ptr()]
+    offloaded = models["fxpasses"]
+    # Not what fxpasses has chosen to send, so that its choices cannot move the bound.
+    source = torch.empty(bytes_past(budget_for(offloaded), offloaded), dtype=torch.uint8, pin_memory=True)
     return Workload(
-        f"one token, with {sum(tensor.nbytes for tensor in streamed) / 2**30:.2f} GiB of weights to upload",
-        {name: step(model) for name, model in models.items() if name != "resident"}
-        | {"resident": step(models["resident"])},
+        f"one token, with {source.nbytes / 2**30:.2f} GiB of weights past the budget",
+        {name: step(model) for name, model in models.items()},
         [token],
-        {"link": lambda: [tensor.to(GPU, non_blocking=True).shape for tensor in streamed]},
+        {"link": lambda: source.to(GPU, non_blocking=True).shape},
         calls_per_sample=4,
         reference="resident",
         baseline="resident",

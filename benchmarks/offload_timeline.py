@@ -7,7 +7,6 @@ from unittest import mock
 import torch
 
 import fxpasses
-from fxpasses.runtime import staging
 
 from .offload import GPU, llama
 
@@ -23,14 +22,15 @@ def record() -> dict[str, Any]:
     model = llama().model
     total = sum(weight.nbytes for weight in model.parameters())
     fxpasses.offload(model, total // 4)
-    ids, copy = torch.zeros(16, 1024, dtype=torch.long, device=GPU), staging.copy
+    ids, copy = torch.zeros(16, 1024, dtype=torch.long, device=GPU), torch.Tensor.copy_
     marks: dict[str, list[torch.cuda.Event]] = {"compute": [], "upload": []}
     memory: list[tuple[torch.cuda.Event, int]] = []
 
-    def timed_copy(*arguments: Any) -> None:
+    def timed_copy(*arguments: Any, **options: Any) -> torch.Tensor:
         marks["upload"].append(_now())
-        copy(*arguments)
+        target = copy(*arguments, **options)
         marks["upload"].append(_now())
+        return target
 
     for _ in range(2):
         model(ids, use_cache=False)
@@ -40,7 +40,7 @@ def record() -> dict[str, Any]:
     for module in model.modules():
         module.register_forward_hook(lambda *_: memory.append((_now(), torch.cuda.memory_allocated())))
     start = _now()
-    with mock.patch.object(staging, "copy", timed_copy):
+    with mock.patch.object(torch.Tensor, "copy_", timed_copy):
         model(ids, use_cache=False)
     torch.cuda.synchronize()
     return {

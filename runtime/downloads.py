@@ -24,9 +24,12 @@ class Downloads:
             self._stream.wait_event(stream.record_event())
         with streams.current(self._stream):
             target.copy_(source, non_blocking=True)
+        # Another stream may have made it. Its memory is then kept until the caller has waited too.
+        source.record_stream(self._caller)
         self._held.append((source, landing := self._stream.record_event()))
         if len(self._held) > _MOST_HELD:
-            self._caller.wait_event(self._held.popleft()[1])
+            self._caller.wait_event(self._held[0][1])
+            self._held.popleft()
         return landing
 
     def finish(self, reader: torch.Stream) -> None:

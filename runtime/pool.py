@@ -70,7 +70,9 @@ class Pool:
 
         With `may_reuse`, whoever fills it must first wait for its `earlier_streams`.
         """
-        self.budgets.add(budget)
+        if budget not in self.budgets:
+            self.budgets.add(budget)
+            weakref.finalize(budget, self.reset_uploads).atexit = False
         if may_reuse and budget.spare[nbytes]:
             memory = budget.spare[nbytes].pop()
         else:

@@ -176,8 +176,9 @@ def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
     if (known := weight_of(weight)) is None:
         weight.copy_(value)
     elif known.is_addressable:
-        known.note_write(use(known, weight.device))
+        stream = use(known, weight.device)
         weight.copy_(value)
+        known.note_write(stream)
     else:
         copy = staged(known, weight.device)
         view_of(copy.untyped_storage(), weight).copy_(value)

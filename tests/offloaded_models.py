@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxpasses
+from fxpasses.runtime.weights import weight_of
 
 WIDTH, WORDS = 32, 64
 DECODER = {
@@ -77,6 +78,15 @@ def weight_bytes(model):
 def resident_and_offloaded(model, share=0.5, **options):
     resident = copy.deepcopy(model).cuda()
     return resident, fxpasses.offload(model, int(weight_bytes(model) * share), **options)
+
+
+def bytes_at(model, place):
+    return sum(weight.nbytes for weight in fxpasses.placement(model).weights if weight.place == place)
+
+
+def is_in_host_memory(tensor):
+    weight = weight_of(tensor)
+    return weight is not None and weight.host is not None
 
 
 def layers(count=6, width=64):

@@ -1,6 +1,5 @@
 """How Inductor lowers the ops on offloaded weights."""
 
-import functools
 from typing import Any
 
 from torch._inductor import config, ir, lowering
@@ -61,9 +60,9 @@ def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
         kept.update(buffer.get_mutation_names())
     for operation in graph.operations:
         if isinstance(operation, ir.ExternKernel) and operation.get_subgraphs():
-            kept.update(operation.get_read_names())
+            kept.update(read.name for read in operation.get_reads())
     for call, result in graph.fxpasses_fetches:
-        if kept.isdisjoint({result, *call.get_read_names()}):
+        if kept.isdisjoint({result, *(read.name for read in call.get_reads())}):
             call.python_kernel_name = f"torch.ops.{Fetch.op}.borrow"
 
 
@@ -100,6 +99,12 @@ def _write_drops(wrapper: Any, generate_return: Any, *args: Any) -> None:
     generate_return(*args)
 
 
+def _release(device: Any) -> None:
+    call_in_order(ReleaseWeights.op, device)
+    # With no device it would count as the host's work, and split a CUDA graph in two.
+    _last_call().layout = ir.NoneLayout(device=device)
+
+
 def _store(weight: Any, value: Any) -> None:
     weight.realize()
     V.graph.mark_buffer_mutated(weight.get_name())
@@ -121,7 +126,7 @@ _LOWERINGS = {
     Fetch: _fetch,
     FetchRows: _fetch_rows,
     ParkGradient: _park_gradient,
-    ReleaseWeights: functools.partial(call_in_order, ReleaseWeights.op),
+    ReleaseWeights: _release,
     Store: _store,
 }
 for _op, _lowering in _LOWERINGS.items():

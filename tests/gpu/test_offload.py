@@ -1,30 +1,38 @@
 """`offload` on plain modules: the budget, the host's memory, and the model as a module."""
 
+import contextlib
 import copy
 import functools
 import gc
 import io
+import os
 import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
 
 import late_streams
 import pytest
 import torch
-from offloaded_models import layers, resident_and_offloaded, weight_bytes
+from offloaded_models import bytes_at, is_in_host_memory, layers, resident_and_offloaded, weight_bytes
 from torch import nn
 
 import fxpasses
-from fxpasses.runtime import weights
+from fxpasses.analysis import DeviceProfile
+from fxpasses.runtime.driver import Driver
+from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.weights import weight_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxpasses.WeightBudgetWarning")]
-LAYER_BYTES = 64 * 65 * 4
+MATRIX_BYTES, LAYER_BYTES = 64 * 64 * 4, 64 * 65 * 4
 
 
 def batch():
     return torch.randn(1, 64, device="cuda")
 
 
-def host_tensors(model):
-    return [tensor for tensor in model.state_dict().values() if tensor.is_cpu]
+def pinned_bytes():
+    gc.collect()
+    return pool_of(torch.device("cuda", 0)).runtime.pins.nbytes
 
 
 class Scaling(nn.Module):
@@ -70,7 +78,7 @@ def test_the_weights_on_the_gpu_stay_within_the_budget(layers_in_budget, is_comp
 
 def test_a_budget_under_the_largest_layer_is_refused_with_the_least_that_would_do():
     model = layers()
-    with pytest.raises(ValueError, match=rf"at least {LAYER_BYTES:,}: the layer 0\.0"):
+    with pytest.raises(ValueError, match=rf"at least {LAYER_BYTES:,}: the layer 0\.0 "):
         fxpasses.offload(model, "16 kB")
     assert all(parameter.is_cpu for parameter in model.parameters())
 
@@ -81,11 +89,21 @@ def test_a_model_that_fits_is_simply_moved():
     assert all(p.is_cpu for p in fxpasses.restore(model).parameters())
 
 
-def test_the_next_steps_first_weights_are_on_their_way_when_a_step_ends():
-    model = fxpasses.offload(layers(), 3 * LAYER_BYTES)
-    model(batch()), model(batch())
-    queue, first = weights._look_up(model[0][0].weight.host.view(-1))
-    assert any(upload.weight is first for upload in queue._queued)
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("1.5e5", 150_000),
+        (1.5e5, 150_000),
+        (" 64 KiB", 2**16),
+        ("50%", 0.5),
+        ("12.5 %", 0.125),
+        (0.5, 0.5),
+        (".5", 0.5),
+    ],
+)
+def test_a_budget_is_read_as_people_type_it(typed, expected):
+    expected = int(expected * torch.cuda.mem_get_info()[1]) if expected < 1 else expected
+    assert fxpasses.placement(fxpasses.offload(layers(), typed)).max_weight_bytes == expected
 
 
 def test_blocks_of_one_class_share_one_compile():
@@ -109,29 +127,56 @@ def test_blocks_of_one_class_share_one_compile():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("pinned_layers", [0, 2, 6])
-def test_weights_are_pinned_where_they_are_up_to_the_cap(pinned_layers):
-    model, cap = layers(), pinned_layers * LAYER_BYTES
-    addresses = {parameter.data_ptr() for parameter in model.parameters()}
-    resident, model = resident_and_offloaded(model, 0.4, max_pinned_bytes=cap)
-    assert {tensor.data_ptr() for tensor in host_tensors(model)} <= addresses
-    assert sum(tensor.nbytes for tensor in host_tensors(model) if tensor.is_pinned()) == cap
+def assert_reads_and_trains_as(resident, model):
+    x = batch()
+    for each in (resident, model):
+        each.requires_grad_()(x).sum().backward()
+        torch.optim.Adam(each.parameters(), 0.1).step()
+        each[2][0].weight.data[3:5].neg_()
+    torch.testing.assert_close((model(x), model.state_dict()), (resident(x), resident.state_dict()))
+
+
+@pytest.mark.parametrize("pinned_layers", [0, 2])
+def test_one_limit_covers_what_all_models_pin_and_their_gradients(pinned_layers):
+    limit = pinned_bytes() + pinned_layers * MATRIX_BYTES
+    resident, model = resident_and_offloaded(layers(), 0.4, max_pinned_bytes=limit)
+    other = fxpasses.offload(layers(), 2 * LAYER_BYTES, max_pinned_bytes=limit)
+    assert (bytes_at(model, "pinned"), bytes_at(other, "pinned")) == (pinned_layers * MATRIX_BYTES, 0)
+    assert_reads_and_trains_as(resident, model)
+    assert pinned_bytes() == limit
+
+
+@pytest.mark.parametrize("refused", ["pin", "device_address"])
+def test_the_model_runs_right_when_cuda_refuses_to_pin_or_to_map(refused, monkeypatch):
+    monkeypatch.setattr(Driver, refused, lambda *arguments: None)
+    with pytest.warns(match="could not be pinned") if refused == "pin" else contextlib.nullcontext():
+        resident, model = resident_and_offloaded(layers(), 0.4)
+    assert_reads_and_trains_as(resident, model)
+
+
+def test_whoever_takes_the_address_of_an_unpinned_weight_gets_one_that_kernels_reach():
+    resident, model = resident_and_offloaded(layers(), 0.4, max_pinned_bytes=0)
+    with pytest.warns(fxpasses.WeightBudgetWarning, match="moved to the GPU"):
+        torch.from_dlpack(model[0][0].weight).mul_(2)
+    resident[0][0].weight.mul_(2)
     x = batch()
     torch.testing.assert_close(model(x), resident(x))
-    assert not any(tensor.is_pinned() for tensor in host_tensors(fxpasses.restore(model)))
+    assert bytes_at(model, "gpu") <= weight_bytes(model) * 0.4
 
 
-def test_weights_mapped_from_a_file_stay_there_past_the_cap(tmp_path):
-    plain = layers()
-    torch.save(plain.state_dict(), tmp_path / "weights.pt")
-    model, mapped = layers(), torch.load(tmp_path / "weights.pt", mmap=True)
-    model.load_state_dict(mapped, assign=True)
-    fxpasses.offload(model, 2 * LAYER_BYTES, max_pinned_bytes=2 * LAYER_BYTES)
-    state, x = model.state_dict(), batch()
-    assert (
-        state["0.0.weight"].is_pinned() and state["5.0.weight"].data_ptr() == mapped["5.0.weight"].data_ptr()
-    )
-    torch.testing.assert_close(model(x), plain.cuda()(x))
+def test_pinned_memory_is_shared_with_a_forked_child_and_outlasts_share_memory():
+    resident, model = resident_and_offloaded(layers(), 0.4)
+    memory = weight_of(model[0][0].weight).host.bytes.numpy()
+    pickled = ForkingPickler.dumps(model.share_memory().state_dict()["0.0.weight"])
+    if (child := os.fork()) == 0:
+        memory[:4] = 0
+        os._exit(0)
+    os.waitpid(child, 0)
+    resident[0][0].weight[0, 0] = 0
+    assert_reads_and_trains_as(resident, model)
+    assert pickled
+    with pytest.raises(RuntimeError, match="call offload in each process"):
+        ForkingPickler.dumps(model[0][0].weight)
 
 
 def test_a_table_that_is_only_indexed_sends_its_rows():
@@ -143,7 +188,7 @@ def test_a_table_that_is_only_indexed_sends_its_rows():
 
 
 @pytest.mark.parametrize("share", [0.3, 0.6])
-def test_many_rows_come_from_pieces_of_the_table_with_no_wait_for_the_indices(share):
+def test_rows_come_with_no_wait_for_the_indices(share):
     resident, model = resident_and_offloaded(nn.Embedding(100, 8).requires_grad_(False), share)
     ids = torch.randperm(100, device="cuda").view(4, 25)
     torch.cuda.set_sync_debug_mode("error")
@@ -179,7 +224,7 @@ def test_each_way_of_writing_a_weight_reaches_the_next_step(share):
         lambda model: [parameter.mul_(2) for parameter in model.parameters()],
         lambda model: [parameter.data[:3].zero_() for parameter in model.parameters()],
         lambda model: torch._foreach_add_(list(model.parameters()), 0.01),
-        lambda model: (torch.cuda.synchronize(), [tensor.neg_() for tensor in model.state_dict().values()]),
+        lambda model: [tensor.neg_() for tensor in model.state_dict().values()],
         torch.compile(lambda model: model[0][0].weight.sub_(0.5).sum(), backend="fxpasses"),
     ]
     for number, write in enumerate(writes):
@@ -188,38 +233,125 @@ def test_each_way_of_writing_a_weight_reaches_the_next_step(share):
         torch.testing.assert_close(model(x), resident(x), msg=f"write {number} is lost")
 
 
-def test_a_copy_a_checkpoint_and_the_restored_model_are_plain():
+def tied_model():
     model = nn.Sequential(layers(), nn.BatchNorm1d(64)).eval()
     model[0][1][0].weight = model[0][0][0].weight
-    original, file = copy.deepcopy(model), io.BytesIO()
-    fxpasses.offload(model, 2 * LAYER_BYTES)
-    assert all(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers()))
-    torch.save(model.state_dict(), file)
-    saved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    return model
+
+
+def test_a_checkpoint_loads_without_fxpasses_and_keeps_its_ties(tmp_path):
+    original = copy.deepcopy(model := tied_model())
+    torch.save(fxpasses.offload(model, 3.5 * LAYER_BYTES).state_dict(), tmp_path / "state.pt")
+    assert b"fxpasses" not in (tmp_path / "state.pt").read_bytes()
+    saved = torch.load(tmp_path / "state.pt", map_location="cpu", weights_only=True)
     torch.testing.assert_close(saved, original.state_dict())
-    wrapped = copy.deepcopy(nn.Sequential(model))[0]
-    assert not wrapped[0][0][0]._state_dict_hooks
-    for plain in (
-        wrapped,
-        copy.deepcopy(model),
-        pickle.loads(pickle.dumps(model)).cpu(),
-        fxpasses.restore(model),
-    ):
-        assert all(type(p) is nn.Parameter and p.is_cpu for p in plain.parameters())
+    assert saved["0.1.0.weight"].data_ptr() == saved["0.0.0.weight"].data_ptr()
+
+
+def test_the_restored_model_and_a_pickle_loaded_on_the_cpu_are_plain():
+    original = copy.deepcopy(model := tied_model())
+    torch.save(fxpasses.offload(model, 2 * LAYER_BYTES), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+    for plain in (loaded, fxpasses.restore(model)):
+        assert all(type(p) is nn.Parameter and p.is_cpu and not vars(p) for p in plain.parameters())
         assert plain[0][1][0].weight is plain[0][0][0].weight
         torch.testing.assert_close(plain.state_dict(), original.state_dict())
-    assert vars(model).keys() == vars(original).keys() and not model[0][0][0]._state_dict_hooks
+    for module, expected in zip(model.modules(), original.modules(), strict=True):
+        assert vars(module).keys() == vars(expected).keys() and not module._forward_pre_hooks
 
 
-def test_a_model_that_is_dropped_leaves_nothing_pinned_or_queued():
-    model = fxpasses.offload(layers(), 3 * LAYER_BYTES)
-    model(batch())
-    held, owners = host_tensors(model), len(weights._owners)
-    last = model[-1]
-    del model
-    assert last.state_dict()["0.weight"].is_pinned()
-    del last
-    assert len(weights._owners) == owners - len(held) and not any(tensor.is_pinned() for tensor in held)
+CHANGES = {
+    "copy": copy.deepcopy,
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+    "clone": lambda model: {name: value.clone() for name, value in model.state_dict().items()},
+    "cast": nn.Module.double,
+    "there and back": lambda model: model.cpu().to("cuda"),
+    "replace": lambda model: [setattr(each, "weight", nn.Parameter(each.weight * 2)) for each in model],
+    "assign": lambda model: [setattr(each.weight, "data", each.weight.data * 2) for each in model],
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_no_change_needs_the_model_to_fit(name):
+    model = nn.Sequential(*(Scaling() for _ in range(48)))
+    fxpasses.offload(model, budget := weight_bytes(model) // 8)
+    gc.collect(), torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    CHANGES[name](model)
+    assert torch.cuda.max_memory_allocated() - before <= 1.5 * budget
+
+
+def test_a_model_that_comes_to_fit_is_a_plain_one_and_the_other_way_round():
+    model = fxpasses.offload(layers(), 4 * LAYER_BYTES).half()
+    assert all(type(weight) is nn.Parameter for weight in model.parameters())
+    assert bytes_at(model.float(), "pinned") >= 2 * MATRIX_BYTES
+
+
+def test_a_model_that_is_dropped_leaves_nothing_pinned_or_allocated_with_no_help_from_the_collector():
+    layers().cuda()(batch())
+    pinned, allocated = pinned_bytes(), torch.cuda.memory_allocated()
+    gc.disable()
+    try:
+        model = fxpasses.offload(layers().requires_grad_(), 3 * LAYER_BYTES)
+        model(batch()).sum().backward()
+        del model
+        assert (pool_of(torch.device("cuda", 0)).runtime.pins.nbytes, torch.cuda.memory_allocated()) == (
+            pinned,
+            allocated,
+        )
+    finally:
+        gc.enable()
+
+
+def test_a_failure_half_way_leaves_the_model_as_it_was(monkeypatch):
+    original, pin, calls = copy.deepcopy(model := layers()), Driver.pin, iter(range(3))
+
+    def interrupted(*arguments):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return pin(*arguments)
+
+    monkeypatch.setattr(Driver, "pin", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fxpasses.offload(model, 2 * LAYER_BYTES)
+    assert all(type(weight) is nn.Parameter for weight in model.parameters())
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
+
+
+def test_long_work_shows_its_progress_on_a_terminal_only(monkeypatch, capsys):
+    monkeypatch.setattr("fxpasses.offloading.placing._LONG_WORK_BYTES", 1)
+    for is_a_terminal in (False, True):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_a_terminal: answer)
+        fxpasses.offload(layers(), 2 * LAYER_BYTES)
+        assert bool(capsys.readouterr().err) == is_a_terminal
+
+
+def test_the_report_tells_where_the_weights_are_and_what_read_them_in_place():
+    model = nn.ModuleDict({"<b>": nn.Embedding(64, 64), "blocks": layers()}).requires_grad_(False)
+    fxpasses.offload(model, 4 * LAYER_BYTES)
+    weight = next(weight for weight in model["blocks"].parameters() if is_in_host_memory(weight))
+    weight.cumsum(0)
+    report = fxpasses.placement(model, "rtx4090")
+    assert report.resident_bytes + report.window_bytes == 4 * LAYER_BYTES
+    assert report.step_bytes == weight_bytes(model) - MATRIX_BYTES - report.resident_bytes
+    assert report.step_seconds == report.step_bytes / DeviceProfile.load("rtx4090").link_bytes_per_second
+    assert [*report.reads_in_place] == ["cumsum"] and "blocks.*.*.weight" in str(report)
+    assert "&lt;b&gt;.weight" in report._repr_html_()
+    with pytest.raises(ValueError, match="not been offloaded"):
+        fxpasses.placement(layers())
+
+
+@torch.library.custom_op("offload_tests::product", mutates_args=())
+def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+def test_an_unknown_op_that_keeps_reading_a_large_weight_in_place_is_named():
+    model = fxpasses.offload(layers(3, width=512), 2**21)
+    x = torch.ones(1, 512, device="cuda")
+    product(x, model[0][0].weight)
+    with pytest.warns(RuntimeWarning, match="offload_tests::product reads offloaded weights in place"):
+        product(x, model[0][0].weight)
 
 
 def test_another_budget_may_follow_and_so_may_another_stream():
@@ -235,8 +367,8 @@ def test_another_budget_may_follow_and_so_may_another_stream():
 def test_more_weights_at_once_than_the_budget_holds_work_with_a_warning():
     resident, model = resident_and_offloaded(layers(), 0.2)
     with pytest.warns(fxpasses.WeightBudgetWarning, match="pass max_weight_bytes by"):
-        stacked = torch.stack([block[0].weight for block in model])
-    torch.testing.assert_close(stacked, torch.stack([block[0].weight for block in resident]))
+        squared = model[0][0].weight @ model[1][0].weight
+    torch.testing.assert_close(squared, resident[0][0].weight @ resident[1][0].weight)
 
 
 def test_bad_arguments_and_other_libraries_hooks_are_refused_by_name():
@@ -248,6 +380,9 @@ def test_bad_arguments_and_other_libraries_hooks_are_refused_by_name():
         ((grouped,), "diffusers' group offloading"),
         ((layers().to("meta"),), "0.0.weight is on the meta device"),
         ((layers(), "lots"), "max_weight_bytes must be"),
+        ((layers(), "150%"), "at most 100%"),
+        ((layers(), 1.0), "one byte or all"),
+        ((layers(), -1), "max_weight_bytes must be"),
         ((layers(), None, None, "cpu"), "device must be"),
         (("gpt2",), "nn.Module"),
     ]:

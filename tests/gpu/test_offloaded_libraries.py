@@ -1,10 +1,19 @@
 """`offload` on other people's models, unmodified, against the same models on the GPU."""
 
 import copy
+import pickle
 
 import pytest
 import torch
-from offloaded_models import CONFIGS, inputs_for, layers, resident_and_offloaded, transformer, weight_bytes
+from offloaded_models import (
+    CONFIGS,
+    bytes_at,
+    inputs_for,
+    layers,
+    resident_and_offloaded,
+    transformer,
+    weight_bytes,
+)
 
 import fxpasses
 
@@ -77,7 +86,7 @@ def test_a_diffusers_pipeline_draws_the_same_image(make):
         for each in (pipeline.to("cuda"), resident)
     ]
     torch.testing.assert_close(*images)
-    assert any(tensor.is_cpu for tensor in getattr(pipeline, name).state_dict().values())
+    assert bytes_at(getattr(pipeline, name), "pinned")
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -90,7 +99,9 @@ def test_quantized_weights_stream_and_are_restored(is_compiled):
     fxpasses.offload(model, 16_000)
     run = torch.compile(model, backend="fxpasses", fullgraph=True) if is_compiled else model
     torch.testing.assert_close(run(x.cuda()).cpu(), expected)
-    assert model.state_dict()["0.0.weight"].device.type == "cpu"
-    for plain in (copy.deepcopy(model), fxpasses.restore(model)):
+    assert bytes_at(model, "pinned")
+    model.load_state_dict(pickle.loads(pickle.dumps(model.state_dict())), assign=True)
+    torch.testing.assert_close(run(x.cuda()).cpu(), expected)
+    for plain in (copy.deepcopy(model).cpu(), fxpasses.restore(model)):
         assert type(plain[0][0].weight) is kind
         torch.testing.assert_close(plain(x), expected)

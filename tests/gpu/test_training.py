@@ -5,7 +5,15 @@ import io
 import late_streams
 import pytest
 import torch
-from offloaded_models import WORDS, inputs_for, layers, resident_and_offloaded, transformer, weight_bytes
+from offloaded_models import (
+    WORDS,
+    inputs_for,
+    is_in_host_memory,
+    layers,
+    resident_and_offloaded,
+    transformer,
+    weight_bytes,
+)
 
 import fxpasses
 
@@ -68,7 +76,9 @@ def test_with_all_weights_trainable_gradients_and_adams_state_are_on_the_host(is
     late_streams.delay(late_streams.copy_streams()[1])
     for _ in range(2):
         run(x).sum().backward(), resident(x).sum().backward()
-        torch.testing.assert_close(model[0][0].weight.grad.host.clone(), resident[0][0].weight.grad.cpu())
+        for weight, expected in zip(model.parameters(), resident.parameters(), strict=True):
+            assert is_in_host_memory(weight.grad) == is_in_host_memory(weight)
+            torch.testing.assert_close(weight.grad, expected.grad)
     ours = losses_and_weights(model, lambda _: run(x).square().sum(), 3)
     torch.testing.assert_close(
         ours, losses_and_weights(resident, lambda m: m(x).square().sum(), 3), atol=1e-3, rtol=1e-3
@@ -98,8 +108,8 @@ def test_offloaded_activations_at_other_sizes_and_in_any_order_of_forwards_and_b
             torch.testing.assert_close(accumulated(compiled), expected)
 
 
-def trainable_pair(width=64):
-    return resident_and_offloaded(layers(width=width).requires_grad_(), 0.7)
+def trainable_pair(count=6, width=64, share=0.7):
+    return resident_and_offloaded(layers(count, width).requires_grad_(), share)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +142,8 @@ def test_a_scaled_and_clipped_run_matches_the_resident_one_and_resumes_exactly(m
     torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
     for holder, state in zip((resumed, later), torch.load(io.BytesIO(file.getvalue())), strict=True):
         holder.load_state_dict(state)
-    assert all(value.is_offloaded for value in later.state[resumed[0][0].weight].values() if value.dim())
+    on_the_host = next(filter(is_in_host_memory, resumed.parameters()))
+    assert all(is_in_host_memory(value) for value in later.state[on_the_host].values() if value.dim())
     weights = train(model, optimizer, 1)
     torch.testing.assert_close(train(resumed, later, 1), weights, rtol=0, atol=0)
     torch.testing.assert_close(
@@ -141,9 +152,8 @@ def test_a_scaled_and_clipped_run_matches_the_resident_one_and_resumes_exactly(m
 
 
 def test_a_compiled_backward_holds_few_gradients_at_once():
-    resident, model = trainable_pair(width=256)
-    options = {"fxpasses.max_prefetch_bytes": 2**18, "fxpasses.always_overlap": True}
-    compiled, x = torch.compile(model, backend="fxpasses", options=options), torch.ones(2, 256, device="cuda")
+    resident, model = trainable_pair(12, 256, 0.3)
+    compiled, x = torch.compile(model, backend="fxpasses"), torch.ones(2, 256, device="cuda")
 
     def peak_of_backward(run):
         for _ in range(3):
@@ -154,7 +164,7 @@ def test_a_compiled_backward_holds_few_gradients_at_once():
             loss.backward()
         return torch.cuda.max_memory_allocated() - held
 
-    assert peak_of_backward(compiled) < peak_of_backward(resident) - 2 * model[0][0].weight.nbytes
+    assert peak_of_backward(compiled) < peak_of_backward(resident) - 6 * model[0][0].weight.nbytes
     torch.testing.assert_close(
         *([weight.grad.cpu() for weight in each.parameters()] for each in (model, resident))
     )

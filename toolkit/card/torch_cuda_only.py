@@ -131,6 +131,15 @@ def _embedding_bag(**arguments: Any) -> tuple[Tensor, ...]:
     return output, bags, sizes, max_indices
 
 
+def _rms_norm_backward(
+    grad_out: Tensor, input: Tensor, normalized_shape: list[int], rstd: Tensor, weight: Tensor | None, **rest: Any
+) -> tuple[Tensor, ...]:
+    dims, normalized = tuple(range(-len(normalized_shape), 0)), input * rstd
+    scaled = grad_out if weight is None else grad_out * weight
+    grad_input = rstd * (scaled - normalized * (scaled * normalized).mean(dims, keepdim=True))
+    return grad_input, (grad_out * normalized).sum_to_size(*normalized_shape)
+
+
 def _with_out_dtype(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda out_dtype, **arguments: op(**arguments)
 
@@ -147,6 +156,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten::_thnn_fused_gru_cell": _gru_cell,
     "aten::_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "aten::_embedding_bag": _embedding_bag,
+    "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::log_sigmoid_backward": lambda grad_output, self, buffer: grad_output * (-self).sigmoid(),
     "aten::mm.dtype": _with_out_dtype(aten.mm.default),
     "aten::bmm.dtype": _with_out_dtype(aten.bmm.default),

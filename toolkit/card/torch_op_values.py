@@ -191,8 +191,8 @@ def _copy(op: OpOverload, on_cuda: Callable[[], Any], arguments: dict[str, Any])
     if target.device == source.device:
         return _run_op(op, on_cuda, arguments)
     is_plain = (
-        (source.dtype, source.shape, source.is_conj(), source.is_neg())
-        == (target.dtype, target.shape, target.is_conj(), target.is_neg())
+        (source.dtype, source.size(), source.is_conj(), source.is_neg())
+        == (target.dtype, target.size(), target.is_conj(), target.is_neg())
         and source.is_contiguous()
         and target.is_contiguous()
     )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from fxpasses.card.torch_memory import map_values, values_in
 from fxpasses.card.torch_op_accesses import written_arguments
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import view_of
-from fxpasses.runtime.weights import Weight, weight_of
+from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, torch_traced
 from .known_ops import NOTHING, OpFacts
-from .torch_identity import set_data, tracking_versions, unwrapped
+from .torch_identity import plain_alias, set_data, tracking_versions, unwrapped
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -24,17 +25,16 @@ _facts_of = functools.cache(OpFacts)
 
 
 @functools.cache
-def _is_composite(op: Any) -> bool:
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(_COMPOSITE) and not has_kernel("CUDA")
+def _has_kernel(op: Any, key: Any) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if any(each is not kind and is_traceable_wrapper_subclass_type(each) for each in types):
         return NotImplemented  # a quantized weight, say, first takes itself apart
-    if _is_composite(op):
+    if _has_kernel(op, _COMPOSITE) and not _has_kernel(op, "CUDA"):
         # Such as `linear` under inference mode, where autograd is not there to take it apart.
-        with tracking_versions():
+        with nullcontext() if _has_kernel(op, "ADInplaceOrView") else tracking_versions():
             return op._op_dk(_COMPOSITE, *args, **kwargs)
     facts = _facts_of(op)
     if facts.is_view and op.namespace in ("aten", "prims") and isinstance(args[0], kind):
@@ -45,13 +45,22 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
     written = values_in(kind, [args[at] if at < len(args) else kwargs.get(name) for at, name in places])
     if torch_traced.is_tracing(tensor for tensor in tensors if isinstance(tensor, kind)):
         return torch_traced.run(kind, op, facts, args, kwargs, written)
-    if facts.reshapes:
-        return _reshape(kind, op, args, kwargs)
     if (shortcut := _SHORTCUTS.get(op)) and (result := shortcut(*args, **kwargs)) is not None:
         return result
     if facts.is_over_lists and len(args[0]) > 1 and "out" not in kwargs:
         return _run_on_each(op, args, kwargs)
-    return _Call(kind, facts, tensors, written).run(op, args, kwargs)
+    try:
+        if facts.reshapes:
+            return _reshape(kind, op, args, kwargs)
+        return _Call(kind, facts, tensors, written).run(op, args, kwargs)
+    except RuntimeError as error:
+        on_the_host = [each for each in written if (weight := weight_of(each)) and weight.host]
+        if "not resizable" not in str(error) or not on_the_host:
+            raise
+    for tensor in on_the_host:
+        set_data(tensor, plain_alias(tensor))  # the op may have got as far as changing the shape
+        moving.bring_to_the_gpu(tensor, kind, "an offloaded tensor cannot grow in host memory")
+    return op(*args, **kwargs)
 
 
 class _Call:
@@ -66,8 +75,9 @@ class _Call:
             self._access = PART
         self._originals: dict[int, torch.Tensor] = {}
         self._staged: dict[Weight, torch.Tensor] = {}
-        self._on_the_host: Weight | None = None
+        self._budget: Budget | None = None
         self._has_uploads = False
+        self._writes: list[tuple[Weight, torch.Stream]] = []
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._facts.name.startswith("_cudnn_rnn") and args[3] is not None:
@@ -78,6 +88,9 @@ class _Call:
             operands = self._mapped(list(args))
         result = op(*operands, **self._mapped(kwargs))
         del operands
+        # Only now, or the fence could lie in front of the write.
+        for weight, stream in self._writes:
+            weight.note_write(stream)
         if self._has_uploads:
             weight_access.release_weights(self._device)
         for weight, copy in self._staged.items():
@@ -90,7 +103,7 @@ class _Call:
                 set_data(tensor, tensor.plain)
         if self._originals:
             return map_values(torch.Tensor, lambda each: self._originals.get(id(each), each), result)
-        if self._facts.makes_copies and self._on_the_host:
+        if self._facts.makes_copies and self._budget:
             return map_values(torch.Tensor, self._kept_in_the_budget, result)
         return result
 
@@ -115,8 +128,7 @@ class _Call:
         return operand
 
     def _for_reading(self, plain: torch.Tensor, weight: Weight) -> torch.Tensor:
-        if weight.host:
-            self._on_the_host, self._device = weight, plain.device
+        self._budget, self._device = weight.budget, plain.device
         if self._access == NOTHING:
             if self._facts.name == "record_stream":
                 weight.streams = None
@@ -137,14 +149,14 @@ class _Call:
             weight.note_unseen_write()
             weight.note_read_in_place(self._facts.name, is_expected=self._facts.name.startswith("c10d"))
         else:
-            weight.note_write(stream)
+            self._writes.append((weight, stream))
         return plain
 
     def _kept_in_the_budget(self, copy: torch.Tensor) -> torch.Tensor:
         """A cast or a clone of every weight, or an optimizer's state, would not fit on the GPU."""
-        assert self._on_the_host
+        assert self._budget
         if type(copy) is torch.Tensor and copy.layout == torch.strided and copy.device == self._device:
-            moving.adopt(copy, self._on_the_host.budget, self._kind, is_new=True)
+            moving.adopt(copy, self._budget, self._kind, is_new=True)
             if weight_of(copy):
                 return self._kind.over(copy)
         return copy
@@ -166,9 +178,7 @@ def _reshape(kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     for tensor in tensors:
         if not (weight := weight_of(tensor)):
             continue
-        if weight.host and tensor is args[0] and _grows(op, args, weight):
-            moving.bring_to_the_gpu(tensor, kind, "an offloaded tensor cannot grow in host memory")
-        elif op.overloadpacket is aten.set_ and not isinstance(args[0], kind):
+        if op.overloadpacket is aten.set_ and not isinstance(args[0], kind):
             tensor.expose()
         elif op is aten._cudnn_rnn_flatten_weight.default:
             upload = weight_access.for_reading(tensor.plain, weight, PART)
@@ -179,13 +189,6 @@ def _reshape(kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
             moving.adopt(tensor.plain, budgets[0], kind)
         set_data(tensor, tensor.plain)
     return args[0] if result is unwrapped(args[0]) else result
-
-
-def _grows(op: Any, args: Sequence[Any], weight: Weight) -> bool:
-    if op.overloadpacket not in (aten.resize_, aten.resize_as_):
-        return False
-    count = torch.Size(getattr(args[1], "shape", args[1])).numel()
-    return (args[0].storage_offset() + count) * args[0].itemsize > weight.nbytes
 
 
 def _rows(table: Any, indices: torch.Tensor, *gradient_options: Any) -> torch.Tensor | None:

@@ -19,7 +19,7 @@ from torch.utils import _foreach_utils
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.weights import Weight, weight_of
 
-from . import copying, moving, optimizer_state, torch_dispatch
+from . import copying, moving, optimizer_state, torch_dispatch, torch_higher_order
 from .torch_identity import change_class, plain_alias, set_data, track, untrack, unwrapped
 
 _BASE: Any = torch._C.TensorBase
@@ -177,6 +177,10 @@ class OffloadedTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return (self.detach().cpu() if force else self.plain).numpy(force=force)
 
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:
+        is_traced = type(self.plain) is not torch.Tensor
+        return super().__repr__(tensor_contents=f"size={tuple(self.shape)}" if is_traced else tensor_contents)
+
     def __format__(self, specification: str) -> str:
         return (
             format(self.item(), specification) if not self.dim() else object.__format__(self, specification)
@@ -192,6 +196,7 @@ class OffloadedTensor(torch.Tensor):
         return copying.for_saving(self).__reduce_ex__(protocol)
 
 
+torch_higher_order.add_rules(OffloadedTensor)
 ForkingPickler.register(OffloadedTensor, copying.for_another_process)
 # As DTensor does. Or optimizers would choose other kernels than on the GPU, which round differently.
 optimizer._foreach_supported_types.append(OffloadedTensor)

@@ -1,0 +1,159 @@
+"""Offloaded models under `torch.compile`, and in CUDA graphs."""
+
+import copy
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from offloaded_models import inputs_for, is_in_host_memory, layers, resident_and_offloaded, transformer
+from torch import nn
+from torch._dynamo.utils import counters
+
+import fxpasses
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxpasses.WeightBudgetWarning")]
+BACKENDS = pytest.mark.parametrize("backend", ["fxpasses", "inductor"])
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset(), counters.clear()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    graphs, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph))[1]
+    )
+    return graphs
+
+
+def batch():
+    return torch.randn(2, 64, device="cuda")
+
+
+@BACKENDS
+def test_a_step_is_one_cuda_graph_which_sees_writes_and_moves(backend, replays):
+    resident, model = resident_and_offloaded(layers(), 0.7)
+    compiled = torch.compile(model, backend=backend, mode="reduce-overhead", fullgraph=True)
+
+    def check():
+        for _ in range(3):
+            x = batch()
+            replays.clear()
+            torch.testing.assert_close(compiled(x), resident(x))
+        assert len(replays) == 1 and not counters["inductor"]["cudagraph_skips"]
+
+    check()
+    for each in (model, resident):
+        torch._foreach_mul_(list(each.parameters()), 0.5)
+    check()
+    fxpasses.offload(model, 40_000)
+    check()
+
+
+def test_unpinned_weights_are_left_out_of_cuda_graphs(replays):
+    resident, model = resident_and_offloaded(layers(3), 0.7, max_pinned_bytes=0)
+    compiled = torch.compile(model, backend="fxpasses", mode="reduce-overhead")
+    for x in (batch(), batch(), batch()):
+        torch.testing.assert_close(compiled(x), resident(x))
+    assert not replays
+
+
+def test_training_in_cuda_graphs():
+    resident, model = resident_and_offloaded(layers(3).requires_grad_(), 0.7)
+    compiled = torch.compile(model, backend="fxpasses", mode="reduce-overhead")
+    for x in (batch(), batch(), batch(), batch()):
+        for each in (compiled, resident):
+            each.zero_grad()
+            each(x).square().sum().backward()
+            torch.optim.SGD(each.parameters(), 0.1).step()
+    torch.testing.assert_close(model.state_dict(), resident.state_dict())
+
+
+def test_generate_captures_its_decode_step_with_a_static_cache(replays):
+    resident, model = resident_and_offloaded(transformer("llama", num_hidden_layers=2), 0.7)
+    inputs = inputs_for("llama") | {"max_new_tokens": 6, "do_sample": False}
+    tokens = model.generate(**inputs, cache_implementation="static")
+    assert len(replays) >= 3 and len(set(replays)) == 1
+    torch.testing.assert_close(tokens, resident.generate(**inputs))
+
+
+@BACKENDS
+def test_no_resident_weight_is_cloned(backend):
+    model = fxpasses.offload(nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(6))), 5 * 2**18)
+    block = next(block for block in model.requires_grad_(False) if not is_in_host_memory(block.weight))
+    plain, x = copy.deepcopy(block).cpu().cuda(), torch.ones(1, 256, device="cuda")
+
+    def peak(module):
+        compiled = torch.compile(module, backend=backend)
+        compiled(x), torch.cuda.reset_peak_memory_stats()
+        compiled(x)
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    assert peak(block) == peak(plain)
+
+
+@triton.jit
+def _doubled(source, target, SIZE: tl.constexpr):
+    tl.store(target + tl.arange(0, SIZE), 2 * tl.load(source + tl.arange(0, SIZE)))
+
+
+def through_a_kernel(weight, x):
+    result = torch.empty(64, 64, device="cuda")
+    _doubled[(1,)](weight, result, 4096)
+    return x @ result
+
+
+def written_by_a_kernel(weight, x):
+    _doubled[(1,)](x.repeat(32, 1), weight, 4096)
+    return x @ weight
+
+
+def read_and_then_written(weight, x):
+    old = weight.clone()
+    weight.mul_(2)
+    return x @ old, x @ weight
+
+
+USES = {
+    "copied": lambda weight, x: (weight.clone(), weight.t().clone()[1]),
+    "scattered": lambda weight, x: x @ weight.index_put((torch.tensor([1, 5], device="cuda"),), x),
+    "data": lambda weight, x: x @ weight.data.t() + weight[3] + weight.to(torch.float64).sum().float(),
+    "branch": lambda weight, x: torch.cond(x.sum() > 0, lambda x: x @ weight, lambda x: x @ weight.t(), (x,)),
+    "downloaded": lambda weight, x: weight.cpu() + 1,
+    "kernel": through_a_kernel,
+    "written by a kernel": written_by_a_kernel,
+    "written": read_and_then_written,
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_graph_may_do_anything_with_a_weight_wherever_it_lies(name):
+    resident, model = resident_and_offloaded(layers(), 0.7)
+    compiled, x = torch.compile(USES[name], backend="fxpasses"), batch()
+    for ours, theirs in zip(model, resident, strict=True):
+        results = compiled(ours[0].weight, x), USES[name](theirs[0].weight, x)
+        torch.testing.assert_close(*results)
+        for result in results[0] if isinstance(results[0], tuple) else results[:1]:
+            result.zero_()
+    torch.testing.assert_close(model.state_dict(), resident.state_dict())
+
+
+def test_a_compiled_model_is_under_its_budget_again_after_a_change():
+    resident, model = resident_and_offloaded(layers(), 0.5)
+    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), batch()
+    compiled(x)
+    for each in (model, resident):
+        for block in each:
+            block[0]._parameters["weight"] = nn.Parameter(block[0].weight * 2, requires_grad=False)
+    torch.testing.assert_close(compiled(x), resident(x))
+    assert sum(map(is_in_host_memory, model.parameters())) >= 3
+
+
+def test_export_gives_the_same_values():
+    resident, model = resident_and_offloaded(layers(3), 0.7)
+    x = batch()
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), resident(x))

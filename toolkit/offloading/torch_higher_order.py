@@ -1,0 +1,50 @@
+"""Lets offloaded weights into `torch.cond`, FlexAttention, a compiled Triton kernel and their like.
+
+torch wants a rule for each pair of such an op and a tensor subclass.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from fxpasses.analysis.dialect import Fetch, Store
+from fxpasses.analysis.dialect.weights import REPEATED
+from fxpasses.card.torch_memory import map_values, values_in
+from fxpasses.runtime import weight_access
+from fxpasses.runtime.torch_storages import is_in_backward
+
+from .torch_traced import is_tracing
+
+
+def add_rules(kind: type) -> None:
+    for op in torch._ops._higher_order_ops.values():
+        op.py_impl(kind)(functools.partial(_run_on_uploads, kind, op))
+        if FunctionalTensor not in op.python_key_table:
+            # Or torch would give up at an earlier operand, before it comes to ours.
+            op.py_impl(FunctionalTensor)(lambda *args, **kwargs: NotImplemented)
+
+
+def _run_on_uploads(kind: type, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    weights = {id(weight): weight for weight in values_in(kind, (args, kwargs))}
+    is_traced = is_tracing(weights.values())
+
+    def fetch(weight: Any) -> torch.Tensor:
+        if is_traced:
+            return Fetch.op(weight.plain, REPEATED, is_in_backward(), None, weight.can_be_captured)
+        return weight_access.fetch(weight.plain)
+
+    copies = {key: fetch(weight) for key, weight in weights.items()}
+    plain_args, plain_kwargs = map_values(kind, lambda weight: copies[id(weight)], (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    if op is triton_kernel_wrap.triton_kernel_wrapper_mutation:
+        call = (plain_kwargs[name] for name in _KERNEL_ARGUMENTS)
+        for name in triton_kernel_wrap.get_mutated_tensors(*call):
+            if isinstance(weight := kwargs["kwargs"][name], kind):
+                Store.op(weight.plain, copies[id(weight)])  # type: ignore[attr-defined]
+    return result
+
+
+_KERNEL_ARGUMENTS = "kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata"
