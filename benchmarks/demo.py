@@ -1,32 +1,43 @@
-"""`make demo`: distilgpt2 with its weights on the host, through the real backend."""
+"""`make demo`: runs the README's first example as it is written, and times an 8B model beside its bound."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
 from fxpasses.card.errors import CardError
 from fxpasses.simulating import simulation
 
-from .printing import print_result
-from .running import Environment, results, timing_card
+from .running import Environment, timing_card
+
+README = Path(__file__).parent.parent / "README.md"
 
 
-def _check_and_time(place: str, computing: Environment, timing: Environment) -> bool:
-    print(f'\nCompiling distilgpt2 with backend="fxpasses", on {place}', flush=True)
-    if subprocess.run([sys.executable, "-m", "benchmarks.distilgpt2"], env=computing, check=False).returncode:
-        return False
-    print("Timing it against stock torch.compile", flush=True)
-    ((name, result),) = results(["distilgpt2"], timing)
-    print_result(name, result)
-    return "error" not in result
+def _succeeds(title: str, arguments: list[str], environment: Environment) -> bool:
+    print(f"\n{title}", flush=True)
+    return not subprocess.run([sys.executable, *arguments], env=environment, check=False).returncode
 
 
 def main() -> int:
-    if torch.cuda.is_available() and not _check_and_time(torch.cuda.get_device_name(), None, None):
-        return 1
-    with simulation() as computing, timing_card() as timing:
-        return 0 if _check_and_time("the simulated H100", computing.environment, timing) else 1
+    example = ["-c", re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[0]]
+    if torch.cuda.is_available():
+        has_run = _succeeds(
+            f"The README's first example, on the {torch.cuda.get_device_name()}", example, None
+        )
+    else:
+        with simulation("rtx4090") as card:
+            has_run = _succeeds(
+                "The README's first example, on the simulated card", example, card.environment
+            )
+    # Always on the card, since it needs 16 GiB of GPU memory for the resident model.
+    with timing_card("rtx4090") as timing:
+        title, decode = (
+            "The same call on a model of 8 billion weights",
+            ["-m", "benchmarks.large_models", "readme"],
+        )
+        return 0 if has_run and _succeeds(title, decode, timing) else 1
 
 
 if __name__ == "__main__":

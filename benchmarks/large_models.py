@@ -173,7 +173,7 @@ def main() -> int:
     # diffusers' hooks make each block a compile of its own.
     with torch._dynamo.config.patch(recompile_limit=256):  # noqa: TID251
         for name in names:
-            print(f"{name} ({'simulated' if current_mode() else 'measured'}, {torch.cuda.get_device_name()})")
+            print(f"{name}, on the {torch.cuda.get_device_name()}")
             missed += [name] * (not RUNS[name]())
             _forget()
     return bool(missed)

@@ -31,7 +31,9 @@ def laid_out_anew(tensor, place):
     """With the same strides and offset, over what `place` makes of a copy of its storage."""
     if tensor.layout != torch.strided or not tensor.is_cuda or not tensor.untyped_storage().nbytes():
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    return place(bytes_of(tensor.untyped_storage(), tensor.device), tensor).requires_grad_(tensor.requires_grad)
+    return place(bytes_of(tensor.untyped_storage(), tensor.device), tensor).requires_grad_(
+        tensor.requires_grad
+    )
 
 
 def on_the_gpu(memory, like):
@@ -57,7 +59,9 @@ def with_gradients(result, trained):
 
 def outcome_of_op(function, sample, place, is_trained):
     args, kwargs = tree_map_only(
-        torch.Tensor, lambda tensor: laid_out_anew(tensor, place), ((sample.input, *sample.args), sample.kwargs)
+        torch.Tensor,
+        lambda tensor: laid_out_anew(tensor, place),
+        ((sample.input, *sample.args), sample.kwargs),
     )
     trained = [each for each in tensors_in(args[0]) if is_trained and each.is_floating_point()]
     for each in trained:

@@ -83,7 +83,10 @@ def through_a_file(value):
 
 @action
 def infer(side, draw):
-    with draw.choice([torch.no_grad, torch.inference_mode])(), torch.autocast("cuda", enabled=draw.random() < 0.3):
+    with (
+        draw.choice([torch.no_grad, torch.inference_mode])(),
+        torch.autocast("cuda", enabled=draw.random() < 0.3),
+    ):
         return side.call()
 
 
@@ -160,7 +163,9 @@ def load(side, draw):
         side.model.load_state_dict(side.saved)
         side.optimizer.load_state_dict(through_a_file(side.optimizer.state_dict()))
     else:
-        side.model.load_state_dict({name: each.to("cuda", copy=True) for name, each in side.saved.items()}, assign=True)
+        side.model.load_state_dict(
+            {name: each.to("cuda", copy=True) for name, each in side.saved.items()}, assign=True
+        )
         side.renew()
 
 
@@ -242,6 +247,8 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     faults = [fault for seed in range(first, first + count) if (fault := first_fault(seed))]
     for fault in faults:
-        print(fault.__notes__[-1], f"{type(fault).__name__}: {' '.join(str(fault).split())[:300]}", sep="\n  ")
+        print(
+            fault.__notes__[-1], f"{type(fault).__name__}: {' '.join(str(fault).split())[:300]}", sep="\n  "
+        )
     print(f"{count} sequences of {LENGTH} actions, {len(faults)} with a fault")
     sys.exit(bool(faults))

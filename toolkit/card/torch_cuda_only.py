@@ -132,7 +132,12 @@ def _embedding_bag(**arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _rms_norm_backward(
-    grad_out: Tensor, input: Tensor, normalized_shape: list[int], rstd: Tensor, weight: Tensor | None, **rest: Any
+    grad_out: Tensor,
+    input: Tensor,
+    normalized_shape: list[int],
+    rstd: Tensor,
+    weight: Tensor | None,
+    **rest: Any,
 ) -> tuple[Tensor, ...]:
     dims, normalized = tuple(range(-len(normalized_shape), 0)), input * rstd
     scaled = grad_out if weight is None else grad_out * weight

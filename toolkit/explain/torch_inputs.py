@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from fxpasses.analysis.dialect import Fetch
 from fxpasses.analysis.graph.nodes import is_on_gpu, tensor_of
 from fxpasses.emulator.gpu import open_gpu
 from fxpasses.emulator.torch_hooks import storage_of
@@ -52,10 +53,11 @@ def _as_written(placeholder: fx.Node) -> str:
 
 def uploaded_inputs(node: fx.Node) -> list[int]:
     """The positions, among Dynamo's inputs, of the host tensors that the node's operands are made of."""
-    positions, seen, unvisited = [], set(), [node]
+    positions, seen, unvisited, fetch = [], set(), [node], Fetch.match(node)
     while unvisited:
-        for operand in unvisited.pop().all_input_nodes:
-            if operand not in seen and tensor_of(operand) is not None and not is_on_gpu(operand):
+        reader = unvisited.pop()
+        for operand in [fetch.weight] if fetch and reader is node else reader.all_input_nodes:
+            if operand not in seen and tensor_of(operand) is not None and (fetch or not is_on_gpu(operand)):
                 seen.add(operand)
                 unvisited.append(operand)
                 origin = operand.meta.get("desc") if operand.op == "placeholder" else None
@@ -78,6 +80,11 @@ def _where_it_is_kept(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     weight = weight_of(tensor)
     return weight.host.bytes if weight and weight.host else tensor.plain  # type: ignore[attr-defined]
+
+
+def is_resident(value: Any) -> bool:
+    """Whether it is a weight of an offloaded model that stays on the GPU."""
+    return getattr(value, "is_offloaded", False) and place_of(_where_it_is_kept(value)) == "gpu"
 
 
 def bytes_by_place(tensors: Iterable[torch.Tensor]) -> dict[Place, int]:

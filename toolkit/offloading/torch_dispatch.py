@@ -26,7 +26,9 @@ _facts_of = functools.cache(OpFacts)
 
 @functools.cache
 def _has_kernel(op: Any, key: Any) -> bool:
-    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), key
+    )
 
 
 def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
