@@ -1,13 +1,11 @@
-"""distilgpt2 with its weights on the host. Run as a program, it checks the compiled logits."""
+"""distilgpt2 with its weights on the host."""
 
-import copy
 import sys
-import warnings
 from typing import Any
 
 import torch
 
-from .harness import Example, Workload, assert_near
+from .harness import Example, Workload
 from .host_weights import FromTheHost
 
 NAME = "distilbert/distilgpt2"
@@ -40,16 +38,3 @@ def workload(shrink: int = 1) -> Workload:
     example = made_of(load(), shrink)
     description = f"float32, weights on the host, {example.args[0].numel()} tokens"
     return Workload(description, example.variants(), example.args, tolerance=1e-4)
-
-
-def check_logits() -> None:
-    on_the_cpu = load()
-    example = made_of(copy.deepcopy(on_the_cpu))
-    actual, expected = example.variants()["fxpasses"]().cpu(), _logits(on_the_cpu, *example.args)
-    assert_near(actual, expected, 1e-4, "fxpasses")
-    print(f"  {actual.numel():,} logits match the CPU's, to within {(actual - expected).abs().max():.1e}")
-
-
-if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
-    check_logits()

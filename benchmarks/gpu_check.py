@@ -1,4 +1,4 @@
-"""`make gpu-check`: the tests, a calibration and the benchmarks on a GPU, with one file of results.
+"""`make gpu-check`: mapped memory, a calibration, the tests and the benchmarks on a GPU, into one file.
 
 Each part runs in a process of its own with a time limit, and the file is written again after each result.
 """
@@ -6,10 +6,8 @@ Each part runs in a process of its own with a time limit, and the file is writte
 import argparse
 import contextlib
 import importlib.util
-import itertools
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -23,7 +21,7 @@ from typing import Any
 
 import torch
 
-from fxpasses.analysis.cost.cards import CARD_NAMES, DEFAULT_CARD, card_named
+from fxpasses.analysis.cost.cards import CARD_NAMES, DEFAULT_CARD, card_called, card_named
 from fxpasses.card.errors import CardError
 
 from .__main__ import machine
@@ -89,6 +87,12 @@ def run_tests(seconds: float, folder: str = "tests/gpu") -> dict[str, object]:
     return {"passed": passed, "summary": output.strip().rpartition("\n")[2], "output": output}
 
 
+def check_mapped_memory(seconds: float, is_small: bool) -> dict[str, object]:
+    passed, output = _run_python(["-m", "benchmarks.mapped_memory", *["--small"] * is_small], seconds)
+    print(output, flush=True)
+    return json.loads(output.splitlines()[-1]) if passed else {"error": output}
+
+
 def calibrate(path: Path, seconds: float, is_small: bool) -> dict[str, object]:
     sizes = "nbytes=2**16, width=32, calls=2" if is_small else ""
     code = f"from fxpasses.cli.calibrating import *; calibrate_to(Path({str(path)!r}), {sizes})"
@@ -99,9 +103,7 @@ def calibrate(path: Path, seconds: float, is_small: bool) -> dict[str, object]:
 
 def card_to_compare(gpu_name: str, calibration: Path) -> str:
     """Our own figures for this GPU if we have any, since those are what the run should correct."""
-    words = re.split(r"[\s-]+", gpu_name)
-    spellings = [*words, *map("".join, itertools.pairwise(words))]
-    named = [name for name in CARD_NAMES if card_named(name) in map(card_named, spellings)]
+    named = [name for name in CARD_NAMES if card_named(name) == card_called(gpu_name)]
     return named[0] if named else str(calibration) if calibration.exists() else DEFAULT_CARD
 
 
@@ -149,6 +151,8 @@ def main() -> int:
     seconds, report = args.minutes * 60, Report(args.results)
     deadline = time.monotonic() + seconds
     report.add("machine", machine())
+    # First, since all of `offload` rests on it.
+    report.add("mapped_memory", check_mapped_memory(seconds * CALIBRATION_SHARE, args.small))
     with tempfile.TemporaryDirectory() as folder:
         calibration = Path(folder, "calibration.json")
         report.add("profile", calibrate(calibration, seconds * CALIBRATION_SHARE, args.small))
@@ -159,7 +163,8 @@ def main() -> int:
         run_benchmarks(report, names, card, is_small=args.small, **limits)
     print_comparison(report)
     parts = report.sections
-    outcomes = [parts["profile"], *parts["benchmarks"].values(), *parts["simulated"].values()]
+    outcomes = [parts["mapped_memory"], parts["profile"]]
+    outcomes += [*parts["benchmarks"].values(), *parts["simulated"].values()]
     return 0 if parts["tests"]["passed"] and not any("error" in outcome for outcome in outcomes) else 1
 
 

@@ -1,6 +1,6 @@
 """Offloaded models of real shapes, each against a bound that none of fxpasses' choices can move.
 
-The bound is the resident model's time, or that of the bytes past the budget over the link, whichever is longer.
+The bound is the longer of the resident model's time and the link's time for the bytes past the budget.
 Run it as `fxpasses simulate --time --card rtx4090 -m benchmarks.large_models`, or with plain python on a GPU.
 """
 
@@ -87,8 +87,9 @@ def readme_example() -> bool:
     bound = max(link_time(bytes_past(12 * GIB, model)), resident_time)
     time = time_of(forward(fxpasses.offload(model, "12GiB"), 1))
     print(
-        f"  Llama 3 8B in 12 GiB: {time * 1e3:.0f} ms a token, {time / bound:.2f} times the {bound * 1e3:.0f} ms "
-        f"that the link allows. Resident, in {weight_bytes(model) / GIB:.0f} GiB: {resident_time * 1e3:.0f} ms"
+        f"  Llama 3 8B in 12 GiB: {time * 1e3:.0f} ms a token, {time / bound:.2f} times the "
+        f"{bound * 1e3:.0f} ms that the link allows. "
+        f"Resident, in {weight_bytes(model) / GIB:.0f} GiB: {resident_time * 1e3:.0f} ms"
     )
     return True
 

@@ -1,5 +1,7 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,15 @@ EXAMPLES = {
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     for number, code in enumerate(re.findall(r"```python\n(import .*?)```", page.read_text(), re.DOTALL))
 }
+FIRST_EXAMPLE = EXAMPLES.pop("README-0")
+
+
+@pytest.mark.download
+@pytest.mark.slow
+def test_the_readmes_first_example_runs_on_the_card(tmp_path):
+    (script := tmp_path / "example.py").write_text(FIRST_EXAMPLE)
+    done = subprocess.run([sys.executable, "-m", "fxpasses", "simulate", script], capture_output=True, text=True)
+    assert "Paris" in done.stdout and "A step sends" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -26,9 +26,27 @@ def test_a_checkpoint_goes_on_counting():
     assert model(torch.ones(1)) == 4
 
 
+def test_a_pickled_offloaded_model_opens_and_can_be_offloaded_again(gpu):
+    model = torch.load(RELEASED / "offloaded_model.pt", map_location="cpu", weights_only=False)
+    torch.testing.assert_close(model.state_dict(), released_model.stack().state_dict())
+    x = torch.ones(2, 8)
+    torch.testing.assert_close(fxpasses.offload(model, 700)(x.cuda()).cpu(), released_model.stack()(x))
+
+
+def test_an_offloaded_run_resumes(gpu):
+    saved = torch.load(RELEASED / "offloaded_run.pt", map_location="cpu")
+    resumed, unbroken = fxpasses.offload(released_model.stack(), 700), released_model.stack()
+    optimizer = torch.optim.AdamW(resumed.parameters(), lr=0.01)
+    resumed.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    released_model.train(resumed, optimizer, 2)
+    released_model.train(unbroken, torch.optim.AdamW(unbroken.parameters(), lr=0.01), 4)
+    torch.testing.assert_close(resumed.cpu().state_dict(), unbroken.state_dict())
+
+
 def test_a_pickled_pipeline_has_the_same_passes():
     pipeline = pickle.loads((RELEASED / "pipeline.pickle").read_bytes())
-    added = ("repeat-uploads", "offload-activations")
+    added = ("repeat-uploads", "offload-activations", "schedule-weights")
     assert [*map(type, pipeline)] == [
         type(each) for each in fxpasses.default_pipeline() if each.name not in added
     ]

@@ -11,7 +11,7 @@ import pytest
 pytestmark = [pytest.mark.inductor, pytest.mark.slow]
 ROOT = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip", "-q")
-FOLDERS = {"toolkit": "", "analysis": "analysis", "passes": "passes"}
+FOLDERS = {"toolkit": "", "analysis": "analysis", "runtime": "runtime", "passes": "passes"}
 USER_SCRIPT = """
 import sys, torch, analysis, passes
 

@@ -26,7 +26,7 @@ from fxpasses.views.schedule import format_bytes
 from fxpasses.virtual.opening import some_gpu
 
 from .parts import Inputs, Part, graph_part, joined, listed, outside_part
-from .torch_inputs import Place, bytes_by_place, input_names
+from .torch_inputs import Place, bytes_by_place, input_names, is_resident
 from .torch_outside_copies import OutsideCopy, OutsideCopyWatcher
 
 Side = Literal["before", "after", "with no budget"]
@@ -140,7 +140,8 @@ class Call:
             input_names(graph, values, self._names),
             bool(self._settings.get("triton.cudagraphs")),
         )
-        inputs = Inputs(names, weights, places["pageable"] > places["pinned"], is_captured)
+        resident = {position for position, value in enumerate(values) if is_resident(value)}
+        inputs = Inputs(names, weights, resident, places["pageable"] > places["pinned"], is_captured)
         # A function may reach weights that are not among its arguments.
         self._named += [
             ("", values[position]) for position in weights if id(values[position]) not in self._names

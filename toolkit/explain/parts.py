@@ -51,6 +51,8 @@ class Inputs:
     names: list[str]
     # The positions of the parameters and buffers.
     weights: set[int]
+    # The positions of an offloaded model's weights that stay on the GPU, whose fetches copy nothing.
+    resident: set[int]
     are_pageable: bool
     # Whether it is compiled with CUDA graphs.
     is_captured: bool
@@ -62,9 +64,14 @@ def graph_part(
     streams = Streams(graph) if uses_streams(graph) else None
     has_copies = any(transfer_at(node) or node.target is Fetch.op for node in graph.nodes)
     replay_time = _LAUNCHES_PER_REPLAY * profile.launch_time
+    free_fetches = {
+        node
+        for node in graph.nodes
+        if node.target is Fetch.op and inputs.resident.intersection(uploaded_inputs(node))
+    }
 
     def steps_for(profile: DeviceProfile) -> list[Step]:
-        steps = steps_of(graph.nodes, Costs(profile), streams)
+        steps = without_work_of(steps_of(graph.nodes, Costs(profile), streams), free_fetches)
         return as_cuda_graphs(steps, replay_time) if inputs.is_captured and not has_copies else steps
 
     steps, conditions = steps_for(profile), Conditions(inputs.are_pageable)

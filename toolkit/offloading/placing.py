@@ -67,7 +67,7 @@ def arrivals(
             return arrived
 
         def arrive_whole(tensor: torch.Tensor) -> torch.Tensor:
-            # A quantized weight from a checkpoint of ours says that it is on the GPU, while its parts are not.
+            # A quantized weight from our checkpoint says that it is on the GPU, while its parts are not.
             if tensor.is_cuda:
                 return with_parts_mapped(tensor, lambda part: arrive(part).to(device), lambda part: part)
             return with_parts_mapped(tensor, arrive, lambda part: part.to(device))

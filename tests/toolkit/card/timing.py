@@ -5,12 +5,17 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from offloaded_models import transformer, weight_bytes
 
+import fxpasses
 from benchmarks import cost_model, harness, offloaded_adam, round_trip, streamed_weights
 from fxpasses.analysis import DeviceProfile
 from fxpasses.analysis.cost.cards import load_card
 from fxpasses.card.driver import usage_so_far
 from fxpasses.card.usage import ENGINES
+from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.weights import Budget
+from fxpasses.testing import link_bytes
 
 CARD = load_card("a100")
 
@@ -96,6 +101,32 @@ def test_a_pinned_copy_takes_the_link(engine):
     target, source = (device, host) if engine == "upload" else (host, device)
     seconds = busy(lambda: target.copy_(source, non_blocking=True), engine)
     assert seconds == near(host.nbytes / CARD.link_bytes_per_second)
+
+
+def mapped(*shape):
+    like = half(*shape)
+    return like.set_(pool_of(like.device).on_the_host(like.nbytes, Budget(0))[0], 0, shape)
+
+
+@pytest.mark.parametrize("kernel", [torch.sin, by_hand], ids=["torch", "triton"])
+def test_a_kernel_reads_host_memory_at_the_links_rate(kernel):
+    x = mapped(2**14, 1024)
+    assert busy(lambda: kernel(x)) == near(x.nbytes / CARD.link_bytes_per_second)
+
+
+@pytest.mark.parametrize(("rows", "reads"), [(1, 1), (1024, 8)])
+def test_a_matmul_reads_host_memory_again_for_each_tile_of_rows(rows, reads):
+    x, weight, before = half(rows, 4096), mapped(4096, 4096), link_bytes()
+    F.linear(x, weight)
+    assert link_bytes() == (before[0] + reads * weight.nbytes, before[1])
+
+
+def test_generating_ends_and_sends_what_the_placement_says():
+    model = transformer("llama", hidden_size=256, intermediate_size=512)
+    fxpasses.offload(model, weight_bytes(model) // 2)
+    ids, before = torch.ones(1, 4, dtype=torch.long, device="cuda"), link_bytes()[0]
+    assert model.generate(ids, max_new_tokens=5).shape == (1, 9)
+    assert link_bytes()[0] - before == near(5 * fxpasses.placement(model).step_bytes)
 
 
 def test_a_copy_on_another_stream_ends_before_a_long_kernel_that_was_queued_first():

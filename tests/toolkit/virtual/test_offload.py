@@ -8,7 +8,6 @@ import torch
 from offloaded_models import inputs_for, layers, resident_and_offloaded, transformer
 
 import fxpasses
-from fxpasses.runtime import in_flight
 
 
 def test_generating_has_no_hazard(gpu):
@@ -32,24 +31,29 @@ def test_a_compiled_model_has_no_hazard_and_neither_has_a_checkpoint_loaded_betw
 
 def test_the_checker_would_see_a_missing_wait(gpu, monkeypatch):
     _, model = resident_and_offloaded(layers())
-    monkeypatch.setattr(in_flight.CopyInFlight, "land", lambda copy: None)
+    monkeypatch.setattr(type(torch.cuda.current_stream()), "wait_event", lambda stream, event: None)
     model(torch.randn(2, 64).cuda())
     assert "race" in {hazard.kind for hazard in gpu.hazards}
 
 
-def test_small_gradients_are_downloaded_as_one_and_the_optimizer_copies_nothing(gpu):
+def test_training_has_no_hazard_and_each_gradient_leaves_once_on_a_copy_stream(gpu):
     model = fxpasses.offload(layers().requires_grad_(), 60_000)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
         optimizer.zero_grad()
         loss, earlier = model(torch.ones(2, 64, device="cuda")).sum(), len(gpu.copies)
         loss.backward()
-        (download,) = (copy for copy in gpu.copies[earlier:] if copy.direction == "download")
-        assert download.nbytes == 6 * 64 * 64 * 4 and not download.blocking
-        earlier = len(gpu.copies)
+        downloads = [copy for copy in gpu.copies[earlier:] if copy.direction == "download"]
+        assert sum(copy.nbytes for copy in downloads) == fxpasses.placement(model).step_bytes
+        assert all(copy.stream.stream_id and not copy.blocking for copy in downloads)
         optimizer.step()
-        assert gpu.copies[earlier:] == []
     assert gpu.hazards == []
+
+
+def test_explain_counts_the_uploads_of_only_those_weights_that_travel(gpu):
+    _, model = resident_and_offloaded(layers(), 0.7)
+    bars = fxpasses.explain(model, torch.ones(2, 64, device="cuda")).after.bars
+    assert sum(bar.nbytes for bar in bars if bar.kind == "upload") == fxpasses.placement(model).step_bytes
 
 
 def test_a_weights_download_finishes_the_callers_earlier_one(gpu):
