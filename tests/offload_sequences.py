@@ -1,4 +1,4 @@
-"""Draws sequences of what people do to a model, and compares the offloaded one with the resident one after each.
+"""Draws sequences of what people do to a model, and after each compares it offloaded and resident.
 
 fxpasses simulate tests/offload_sequences.py [first seed] [number of sequences]
 """
