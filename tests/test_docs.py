@@ -19,7 +19,9 @@ FIRST_EXAMPLE = EXAMPLES.pop("README-0")
 @pytest.mark.slow
 def test_the_readmes_first_example_runs_on_the_card(tmp_path):
     (script := tmp_path / "example.py").write_text(FIRST_EXAMPLE)
-    done = subprocess.run([sys.executable, "-m", "fxpasses", "simulate", script], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "fxpasses", "simulate", script], capture_output=True, text=True
+    )
     assert "Paris" in done.stdout and "A step sends" in done.stdout, done.stdout + done.stderr
 
 
