@@ -32,7 +32,7 @@ def _never_reused(result: Any) -> None:
 
 def _fetch(weight: Any, access: str, for_backward: bool, after: Any, is_pinned: bool) -> Any:
     arguments = _as_traced(weight, "weight"), access, for_backward, None, is_pinned
-    if ReleaseWeights.all_in(V.graph.module.graph):
+    if ReleaseWeights.all_in(V.graph.current_node.graph):
         result = call_in_order(Fetch.op, *arguments)
     else:
         # `ScheduleWeights` has not run, and the scheduler would be free to fetch every weight at the start.
@@ -122,7 +122,7 @@ def _park_gradient(gradient: Any, weight: Any) -> Any:
     return result
 
 
-_LOWERINGS = {
+_LOWERINGS: dict[Any, Any] = {
     Fetch: _fetch,
     FetchRows: _fetch_rows,
     ParkGradient: _park_gradient,

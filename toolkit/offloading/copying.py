@@ -29,12 +29,12 @@ def _users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 def deep_copy(tensor: Any, memo: dict[Any, Any]) -> torch.Tensor:
     """As torch's does, it keeps the sharing of memory among tensors, and gives a parameter its own."""
-    weight, plain = weight_of(tensor), tensor.plain
+    weight, plain, is_parameter = weight_of(tensor), tensor.plain, isinstance(tensor, nn.Parameter)
     if not tensor.is_leaf:
         return torch.Tensor.__deepcopy__(tensor, memo)  # for torch's own error
     if weight is None or not tensor.numel():
         data = copy.deepcopy(plain, memo)
-    elif isinstance(tensor, nn.Parameter):
+    elif is_parameter:
         values = weight_access.host_values(plain, weight)
         data = tensor.over(copied_to_the_host(values, plain.device, copy.deepcopy(weight.budget, memo)))
     else:
@@ -43,7 +43,7 @@ def deep_copy(tensor: Any, memo: dict[Any, Any]) -> torch.Tensor:
             whole = copied_to_the_host(values, plain.device, copy.deepcopy(weight.budget, memo))
             memo[weight] = whole.untyped_storage()
         data = tensor.over(view_of(memo[weight], plain))
-    if isinstance(tensor, nn.Parameter):
+    if is_parameter:
         return nn.Parameter(data, tensor.requires_grad)
     data.requires_grad_(tensor.requires_grad).grad = copy.deepcopy(tensor.grad, memo)
     vars(data).update(copy.deepcopy(_users_attributes(tensor), memo))

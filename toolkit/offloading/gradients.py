@@ -42,4 +42,4 @@ def _park(parameter: Any) -> None:
         replacement = parameter.over(weight_access.park_gradient(gradient, parameter.plain))
     else:
         return
-    torch.Tensor.grad.__set__(parameter, replacement)  # type: ignore[attr-defined]
+    torch.Tensor.grad.__set__(parameter, replacement)  # type: ignore[union-attr]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxpasses.card.torch_memory import values_in
 from fxpasses.devices import with_index
 from fxpasses.passes.inductor.patches import key_caches_on_our_source
 from fxpasses.runtime.pool import pool_of
@@ -20,6 +19,7 @@ from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, optimizer_state, placing
 from .inventory import is_ordinary, slots_of
+from .operands import values_in
 from .torch_identity import change_class, is_offloaded, making_data_for
 from .torch_subclasses import parts_of
 from .torch_tensor import OffloadedTensor, hidden_from_dynamo

@@ -9,14 +9,13 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
 from fxpasses.analysis.dialect.weights import ONCE, PART, REPEATED, UNKNOWN
-from fxpasses.card.torch_memory import map_values, values_in
-from fxpasses.card.torch_op_accesses import written_arguments
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import view_of
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, torch_traced
 from .known_ops import NOTHING, OpFacts
+from .operands import map_values, values_in, written_arguments
 from .torch_identity import plain_alias, set_data, tracking_versions, unwrapped
 
 aten = torch.ops.aten

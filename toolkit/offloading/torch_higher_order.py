@@ -12,10 +12,10 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fxpasses.analysis.dialect import Fetch, Store
 from fxpasses.analysis.dialect.weights import REPEATED
-from fxpasses.card.torch_memory import map_values, values_in
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import is_in_backward
 
+from .operands import map_values, values_in
 from .torch_traced import is_tracing
 
 

@@ -177,9 +177,9 @@ class OffloadedTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return (self.detach().cpu() if force else self.plain).numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: str | None = None) -> str:
-        is_traced = type(self.plain) is not torch.Tensor
-        return super().__repr__(tensor_contents=f"size={tuple(self.shape)}" if is_traced else tensor_contents)
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
+        contents = tensor_contents if type(self.plain) is torch.Tensor else f"size={tuple(self.shape)}"
+        return super().__repr__(tensor_contents=contents)  # type: ignore[call-arg]
 
     def __format__(self, specification: str) -> str:
         return (
@@ -200,4 +200,4 @@ torch_higher_order.add_rules(OffloadedTensor)
 ForkingPickler.register(OffloadedTensor, copying.for_another_process)
 # As DTensor does. Or optimizers would choose other kernels than on the GPU, which round differently.
 optimizer._foreach_supported_types.append(OffloadedTensor)
-_foreach_utils._foreach_supported_types.append(OffloadedTensor)
+_foreach_utils._foreach_supported_types.append(OffloadedTensor)  # type: ignore[arg-type]

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from fxpasses.analysis.dialect import Fetch, FetchRows, HostGradient, ParkGradient, Store
 from fxpasses.analysis.dialect.op import library
 from fxpasses.analysis.dialect.weights import PART
-from fxpasses.card.torch_memory import map_values, values_in
 from fxpasses.runtime.torch_storages import is_in_backward
 
 from .known_ops import NOTHING, OpFacts
+from .operands import map_values, values_in
 from .torch_identity import is_offloaded, unwrapped
 
 aten = torch.ops.aten
