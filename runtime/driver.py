@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from .streams import is_capturing, rebuilt
 from .torch_storages import storage_at
 
-_STREAM_NON_BLOCKING = 1
+_STREAM_NON_BLOCKING, _CAPTURE_MODE_RELAXED = 1, 2
 _REGISTER_PORTABLE, _REGISTER_MAPPED = 1, 2
 
 
@@ -63,6 +65,20 @@ class Driver:
     def is_capturing(self) -> bool:
         """Whether this thread is capturing a CUDA graph on the current device."""
         return torch.cuda.is_current_stream_capturing()
+
+    @contextmanager
+    def exempt_from_captures(self) -> Iterator[None]:
+        """Lets this thread allocate and wait while a CUDA graph is being captured, on other streams."""
+        if torch.version.hip:
+            exchange = _cuda_runtime().hipThreadExchangeStreamCaptureMode
+        else:
+            exchange = _cuda_runtime().cudaThreadExchangeStreamCaptureMode
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        torch.cuda.check_error(exchange(ctypes.byref(mode)))
+        try:
+            yield
+        finally:
+            exchange(ctypes.byref(mode))
 
     def capture_id(self, stream: torch.Stream) -> int:
         """Tells one capture of a CUDA graph on the current stream from another. 0 outside a capture."""

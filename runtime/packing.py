@@ -134,8 +134,12 @@ def unpack(
     results: list[torch.Tensor] = []
     for section, dtype, is_copied in zip(sections, kinds, copied, strict=True):
         views = buffer[section.bytes].view(dtype).split_with_sizes(section.padded)
-        if is_copied:
-            own = list(map(torch.empty_like, views))
-            torch._foreach_copy_(_in_a_common_dtype(own), _in_a_common_dtype(views))
-        results += own if is_copied else views
+        results += with_own_storages(views) if is_copied else views
     return results
+
+
+def with_own_storages(views: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies dense tensors of one dtype, all in one kernel."""
+    own = list(map(torch.empty_like, views))
+    torch._foreach_copy_(_in_a_common_dtype(own), _in_a_common_dtype(views))
+    return own

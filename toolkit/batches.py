@@ -1,8 +1,10 @@
-"""`record_stream` for a whole batch, in eager code."""
+"""Finds the tensors in a nested batch, and records them on a stream."""
 
-import dataclasses
+import copyreg
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ from fxpasses.analysis.graph.user_streams import has_streams
 
 Batch = TypeVar("Batch")
 
+_CODE = (type, ModuleType, FunctionType, MethodType, torch.nn.Module)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
@@ -21,8 +24,9 @@ _SPARSE_PARTS = {
 def record_stream(batch: Batch, stream: torch.Stream | None = None) -> Batch:
     """Records each device tensor in a nested batch on `stream`, and gives the batch back.
 
-    With no stream, each goes on the current stream of its own device. Host tensors, and those of
-    another device than the stream's, are skipped.
+    Args:
+        batch: Any nesting of containers and objects. Tensors on the host or on another device are skipped.
+        stream: The stream that will read them. By default, the current stream of each tensor's device.
 
     >>> import fxpasses
     >>> with fxpasses.virtual_gpu():
@@ -59,12 +63,30 @@ def _parts_of(value: Any) -> list[Any]:
         if hasattr(value, "__tensor_flatten__"):
             return [getattr(value, name) for name in value.__tensor_flatten__()[0]]
         return [getattr(value, name)() for name in _SPARSE_PARTS.get(value.layout, ())]
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
-        return list(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, _CODE):
+        return []
     # A batch class's own `record_stream` would raise on its host tensors, so its attributes are read.
-    is_code = callable(value) or isinstance(value, type(torch))
-    return [] if is_code else list(getattr(value, "__dict__", {}).values())
+    attributes = attributes_of(value).values()
+    if isinstance(value, Mapping):
+        return [*value.values(), *(attributes if has_own_to(value) else ())]
+    return [*(value if isinstance(value, (list, tuple, set, frozenset, deque)) else ()), *attributes]
+
+
+def has_own_to(value: Any) -> bool:
+    """Whether it is a batch that moves itself, as a TensorDict does."""
+    # A mapping may answer for any attribute with an item, or with a KeyError.
+    owner = type(value) if isinstance(value, Mapping) else value
+    return not isinstance(value, _CODE) and callable(getattr(owner, "to", None))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and its slots, with no call of the class's own `__getattr__`."""
+    found = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for name in slot_names(type(value)):
+        with suppress(AttributeError):
+            found[name] = object.__getattribute__(value, name)
+    return found
+
+
+def slot_names(kind: type) -> list[str]:
+    return copyreg._slotnames(kind) if hasattr(kind, "__slots__") else []  # type: ignore[attr-defined]

@@ -46,12 +46,13 @@ def test_a_data_loader_with_no_workers_may_refill_too(gpu):
     assert gpu.hazards == []
 
 
-def test_the_host_does_not_wait_for_a_lists_uploads_until_the_loop_ends(gpu):
+def test_only_the_batches_still_to_come_are_in_flight_and_none_once_the_loop_ends(gpu):
     sources = [torch.ones(4).pin_memory() for _ in range(3)]
     batches = iter(fxpasses.prefetch(sources))
     next(batches)
+    sources[0].zero_()
     with gpu._machine.hazards_apart() as in_flight:
-        sources[0].zero_()
+        sources[1].zero_()
     batches.close()
     sources[1].zero_()
     assert in_flight and gpu.hazards == []
@@ -70,7 +71,7 @@ def test_a_nested_batch_keeps_its_types_and_its_host_only_leaves(gpu):
     batch = collections.OrderedDict(pair=Pair(x, "a"), frozen=Frozen([x, 3]), sequences=sequences, none=None)
     (moved,) = fxpasses.prefetch([batch])
     assert type(moved) is type(batch) and moved["pair"].name == "a" and moved["frozen"].ids[1] == 3
-    assert moved["pair"].x is moved["frozen"].ids[0] and moved["pair"].x.stride() == x.stride()
+    assert moved["pair"].x is not moved["frozen"].ids[0] and moved["pair"].x.stride() == x.stride()
     assert on_gpu(moved["pair"].x, moved["sequences"].data) and moved["sequences"].batch_sizes.is_cpu
     assert batch["pair"].x.is_cpu and batch["frozen"].ids[0].is_cpu
 

@@ -1,6 +1,8 @@
 """The runtime's calls into CUDA, answered by the virtual GPU."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -39,3 +41,7 @@ class VirtualDriver(Driver):
 
     def is_capturing(self) -> bool:
         return False
+
+    @contextmanager
+    def exempt_from_captures(self) -> Iterator[None]:
+        yield

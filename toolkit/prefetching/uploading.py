@@ -1,55 +1,56 @@
 """Uploads one nested batch on the current stream, with its small tensors packed together."""
 
-import copy
-import dataclasses
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from fxpasses.analysis.cuda_rules import ASYNC_PAGEABLE_BYTES
+from fxpasses.batches import has_own_to
 from fxpasses.runtime import packing
+
+from .containers import Copier, is_container
 
 _LEAST_TO_PACK = 8
 
 
-def uploaded(batch: Any, tensors: list[torch.Tensor], device: torch.device) -> Any:
-    """`tensors` are all those in the batch. The batch itself stays as it is."""
-    return _Upload(tensors, device).moved(batch)
+def moved(batch: Any, device: torch.device) -> Any:
+    """What a plain loop would make of the batch, with a blocking `to` of each tensor."""
+    return _Upload(device, is_async=False).moved(batch)
+
+
+def uploaded(batch: Any, tensors: list[torch.Tensor], device: torch.device, are_ready: bool) -> Any:
+    """Starts the copies of a batch whose `tensors` are all on the host.
+
+    `are_ready` says that no download into them can be under way.
+    """
+    upload = _Upload(device, is_async=True)
+    for group in _groups_to_pack(tensors):
+        upload.packed.update(zip(map(id, group), _packed(group, device, are_ready), strict=True))
+    return upload.moved(batch)
 
 
 class _Upload(TorchFunctionMode):
     """As a mode, it answers the `Tensor.to` calls of a batch's own `to`, which knows what stays behind."""
 
-    def __init__(self, tensors: list[torch.Tensor], device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_async: bool) -> None:
         super().__init__()
-        self._device = device
-        # By the id of the source, which is held so that no other tensor gets its id.
-        self._results: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        small = defaultdict(list)
-        for tensor in tensors:
-            if _is_plain(tensor) and tensor.nbytes <= ASYNC_PAGEABLE_BYTES and tensor.is_contiguous():
-                small[tensor.dtype].append(tensor)
-        for group in small.values():
-            if len(group) >= _LEAST_TO_PACK and not group[0].is_complex():
-                self._results.update(
-                    zip(map(id, group), zip(group, _packed(group, device), strict=True), strict=True)
-                )
+        self._device, self._is_async, self._copier = device, is_async, Copier()
+        # By the id of the source. Each serves once, since two entries of a batch must not share memory.
+        self.packed: dict[int, torch.Tensor] = {}
 
     def moved(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
-        if callable(value) or isinstance(value, (str, bytes)):
-            return value
-        if callable(getattr(value, "to", None)):
+        if has_own_to(value):
             # Some change themselves, and some of those return nothing.
-            own = copy.copy(value)
+            own = Copier().private(value)
             with self:
                 result = own.to(self._device)
             return own if result is None else result
-        return _with_parts_mapped(value, self.moved)
+        return self._copier.mapped(value, self.moved) if is_container(value) else value
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -61,43 +62,28 @@ class _Upload(TorchFunctionMode):
         return isinstance(value, torch.device) and value == self._device
 
     def _tensor(self, source: torch.Tensor) -> torch.Tensor:
-        if id(source) not in self._results:
-            self._results[id(source)] = source, source.to(self._device, non_blocking=True)
-        return self._results[id(source)][1]
+        packed = self.packed.pop(id(source), None)
+        return source.to(self._device, non_blocking=self._is_async) if packed is None else packed
+
+
+def _groups_to_pack(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    small = defaultdict(list)
+    for tensor in tensors:
+        if _is_plain(tensor) and tensor.nbytes <= ASYNC_PAGEABLE_BYTES and tensor.is_contiguous():
+            small[tensor.dtype].append(tensor)
+    return (group for group in small.values() if len(group) >= _LEAST_TO_PACK)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_cpu and not (tensor.requires_grad or tensor.is_quantized)
+    return is_dense and not (tensor.is_quantized or tensor.is_complex() or tensor.is_neg())
 
 
-def _packed(group: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+def _packed(group: list[torch.Tensor], device: torch.device, are_ready: bool) -> list[torch.Tensor]:
+    """One copy for all of them, and one kernel that gives each a storage of its own."""
     flat, counts = [tensor.view(-1) for tensor in group], [len(group)]
-    buffer = packing.pack(flat, counts, device, are_ready=True).to(device, non_blocking=True)
+    buffer = packing.pack(flat, counts, device, are_ready, may_upload=True).to(device, non_blocking=True)
     dtype = str(group[0].dtype).removeprefix("torch.")
-    views = packing.unpack(buffer, list(map(len, flat)), counts, [dtype], [False])
-    # `data` has a version of its own, so that a write to one does not fail autograd's check of another.
-    return [view.as_strided(t.shape, t.stride()).data for view, t in zip(views, group, strict=True)]
-
-
-def _with_parts_mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Anything that is no container or dataclass stays on the host as it is."""
-    if isinstance(value, MutableMapping):
-        mapping = copy.copy(value)
-        mapping.update({key: function(part) for key, part in value.items()})
-        return mapping
-    if isinstance(value, Mapping):
-        return type(value)({key: function(part) for key, part in value.items()})  # type: ignore[call-arg]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*map(function, value))
-    if isinstance(value, deque):
-        return deque(map(function, value), value.maxlen)
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return type(value)([function(part) for part in value])
-    if dataclasses.is_dataclass(value):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                object.__setattr__(instance, field.name, function(getattr(value, field.name)))
-        return instance
-    return value
+    padded = packing.unpack(buffer, list(map(len, flat)), counts, [dtype], [False])
+    views = [view.as_strided(t.shape, t.stride()) for view, t in zip(padded, group, strict=True)]
+    return packing.with_own_storages(views)

@@ -142,6 +142,28 @@ def test_a_graph_reads_its_source_at_each_replay():
         assert result.tolist() == [2 * value] * 3
 
 
+@pytest.mark.parametrize(
+    ("mode", "is_in_another_thread", "is_refused"),
+    [
+        ("global", True, True),
+        ("thread_local", True, False),
+        ("thread_local", False, True),
+        ("relaxed", False, False),
+    ],
+)
+def test_a_capture_forbids_a_wait_on_another_stream_as_its_mode_says(mode, is_in_another_thread, is_refused):
+    code = f"""
+import torch
+from concurrent.futures import ThreadPoolExecutor as Pool
+event, x = torch.cuda.Stream().record_event(), torch.ones(1, device="cuda")
+with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode={mode!r}):
+    x += 1
+    Pool().submit(event.synchronize).exception() if {is_in_another_thread} else event.synchronize()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode != 0, "previous error during capture" in done.stderr) == (is_refused, is_refused)
+
+
 def test_two_devices_share_a_batch():
     net, x = nn.Linear(4, 2), torch.randn(6, 4)
     parallel = nn.DataParallel(copy.deepcopy(net).cuda())

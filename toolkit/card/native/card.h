@@ -121,6 +121,11 @@ size_t capture_record(Stream& stream);
 cudaError_t capture_wait(Stream& stream, Graph* graph, size_t mark);
 cudaError_t refuse_in_capture(Stream& stream, const char* call);
 
+// capture_modes.cpp
+void begin_forbidding(Stream& stream, cudaStreamCaptureMode mode);
+void end_forbidding(Stream& stream);
+cudaError_t refuse_if_forbidden(const char* call);
+
 // memory.cpp
 struct Block { size_t size; bool is_on_device; int device; bool is_registered = false; uintptr_t start = 0; };
 // Null for pageable memory.

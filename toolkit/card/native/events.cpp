@@ -70,6 +70,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, 
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   if (event_of(handle).capture) return refuse_captured_event();
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   spend(figures().event_call_time);
   trace("wait_for_event", handle, program_line());
   wait_on_host(recorded_point(handle));
@@ -78,6 +79,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
 
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
   if (event_of(handle).capture) return refuse_captured_event();
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   cudaError_t status = poll(recorded_point(handle), event_of(handle).polls);
   if (status == cudaSuccess) trace("wait_for_event", handle, NO_LINE);
   return status;

@@ -79,11 +79,12 @@ cudaError_t refuse_in_capture(Stream& stream, const char* call) {
 
 extern "C" {
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
   Locked locked;
   Stream& stream = stream_of(handle);
   if (stream.capture) return fail(cudaErrorIllegalState, "the stream is already capturing");
   stream.capture = new Graph{{&stream}};
+  begin_forbidding(stream, mode);
   return cudaSuccess;
 }
 
@@ -92,6 +93,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* result) {
   Graph* graph = stream_of(handle).capture;
   if (!graph) return fail(cudaErrorIllegalState, "the stream is not capturing");
   for (Stream* branch : graph->branches) branch->capture = nullptr;
+  end_forbidding(*graph->branches[0]);
   graph->is_ended = true;
   *result = nullptr;
   if (graph->is_invalid) {
@@ -178,8 +180,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t handle) {
   return cudaSuccess;
 }
 
-// The card refuses no call for another thread's capture, and frees no object that a graph owns.
-NOTHING_TO_DO(cudaThreadExchangeStreamCaptureMode)
+// The card frees no object that a graph owns.
 NOTHING_TO_DO(cudaUserObjectCreate) NOTHING_TO_DO(cudaUserObjectRelease) NOTHING_TO_DO(cudaGraphRetainUserObject)
 
 }  // extern "C"

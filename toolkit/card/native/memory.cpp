@@ -25,6 +25,7 @@ cudaError_t allocate(void** address, Block block, int protection) {
 // As in CUDA, this waits for the work that may use the block. For pinned memory that is any device's.
 cudaError_t release(void* address, bool is_ours) {
   if (!address) return cudaSuccess;
+  if (cudaError_t error = refuse_if_forbidden("a call that frees or unpins memory")) return error;
   if (!block_at(address)) return fail(cudaErrorInvalidValue, "the pointer is to neither device nor pinned memory");
   Block block = *block_at(address);
   spend(figures().allocation_call_time);
@@ -99,6 +100,7 @@ int card_is_mapped(const void* address) { return block_at(address) != nullptr; }
 int card_is_host_memory(const void* address) { return is_host_memory(address); }
 
 cudaError_t cudaMalloc(void** address, size_t size) {
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   int device = current_device();
   if (!reserve_device_memory(device, size)) return out_of_memory();
   cudaError_t error = allocate(address, {size, true, device}, device_memory_protection());
@@ -107,6 +109,7 @@ cudaError_t cudaMalloc(void** address, size_t size) {
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   cudaError_t error = allocate(address, {size, false, current_device()}, PROT_READ | PROT_WRITE);
   if (!error) spend_pinning(size);
   return error;
@@ -115,6 +118,7 @@ cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
 cudaError_t cudaMallocHost(void** address, size_t size) { return cudaHostAlloc(address, size, 0); }
 
 cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   if (!size) return fail(cudaErrorInvalidValue, "invalid argument");
   if (block_at(address) || block_at(static_cast<char*>(address) + size - 1)) {
     return fail(cudaErrorHostMemoryAlreadyRegistered, "part or all of the requested memory range is already mapped");

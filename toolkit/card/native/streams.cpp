@@ -143,6 +143,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 NOTHING_TO_DO(cudaStreamDestroy)
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   Stream& stream = stream_of(handle);
   if (stream.capture) return refuse_in_capture(stream, __func__);
   spend(figures().event_call_time);
@@ -152,6 +153,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
+  if (cudaError_t error = refuse_if_forbidden(__func__)) return error;
   Stream& stream = stream_of(handle);
   if (stream.capture) return refuse_in_capture(stream, __func__);
   cudaError_t status = poll(tail_of(stream), stream.polls);
