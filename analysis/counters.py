@@ -14,7 +14,7 @@ from .torch_module_state import Attribute, module_attributes
 
 _SIGNS = {"add": 1, "iadd": 1, "sub": -1, "isub": -1, "subtract": -1}
 # These keep the values of their first operand.
-_COPIES = {
+COPIES = {
     "clone",
     "to",
     "float",
@@ -87,7 +87,7 @@ class Counters:
         for node in self._ends:
             assigned = getattr(self._by_input.get(node.name), "assigned", None)
             if assigned in results and self._owners[results[assigned]] is not node:
-                counts = self._ends[node] = self._counts_of(results[assigned])
+                counts = self._ends[node] = self.counts_of(results[assigned])
                 if counts and counts[0].counter is not node:
                     self._stamps[node].append(counts)
 
@@ -126,14 +126,14 @@ class Counters:
         is_integer = value is None or not value.is_floating_point()
         return step is not None and (step > 0 or (step == 0 and is_integer and not _is_scalar(stamps)))
 
-    def _counts_of(self, operand: Any) -> list[Count]:
+    def counts_of(self, operand: Any) -> list[Count]:
         if isinstance(operand, fx.Node):
             return self._counts.get(self._owners[operand], [])
         if type(operand) not in (int, float):
             return []
         return [Count(a, operand - a.value) for a in self._ints if operand in (a.value, a.assigned)]
 
-    def _table_of(self, operand: Any) -> fx.Node | None:
+    def table_of(self, operand: Any) -> fx.Node | None:
         """The input that the operand is, or holds rows of."""
         owner = (
             self._owners[operand] if isinstance(operand, fx.Node) and tensor_of(operand) is not None else None
@@ -148,7 +148,7 @@ class Counters:
             return
         first, *others = [*node.args, *node.kwargs.values()] or [None]
         if name in ("sub", "subtract") and len(others) == 1 and not written:
-            minuends, table = self._counts_of(first), self._table_of(others[0])
+            minuends, table = self.counts_of(first), self.table_of(others[0])
             if minuends and table and first is not others[0]:
                 self._differences.append((node, minuends, table))
         counts = self._result_counts(name, first, others)
@@ -162,10 +162,10 @@ class Counters:
                 self._stamps[target].append([])
         if not written:
             self._counts[owner] = counts
-            if name in _COPIES | GATHERS and (table := self._table_of(first)):
+            if name in COPIES | GATHERS and (table := self.table_of(first)):
                 self._rows[owner] = table
         for operand in node.all_input_nodes if not counts else ():
-            for counter, _ in self._counts_of(operand):
+            for counter, _ in self.counts_of(operand):
                 if isinstance(counter, fx.Node):
                     self.used.setdefault(counter, node)
 
@@ -175,12 +175,12 @@ class Counters:
                 (others[0], first) if _SIGNS[name] > 0 and _is_number(first) else (first, others[0])
             )
             if _is_number(step):
-                return [Count(c, offset + _SIGNS[name] * step) for c, offset in self._counts_of(counted)]
+                return [Count(c, offset + _SIGNS[name] * step) for c, offset in self.counts_of(counted)]
         if name in ("copy", "fill", *_SPREADS):
             position = 1 if name == "new_full" else 0
             value = first if name.endswith("tensor") else others[position] if others else None
-            return self._counts_of(value)
-        return self._counts_of(first) if name in _COPIES else []
+            return self.counts_of(value)
+        return self.counts_of(first) if name in COPIES else []
 
     def _note_stamp(self, node: fx.Node, name: str, written: list[fx.Node]) -> None:
         operands = [arg for arg in node.args if not isinstance(arg, bool)]
@@ -192,19 +192,19 @@ class Counters:
         if name == "where":
             choices = sorted([o for o in operands if not _is_mask(o)][-2:] or operands, key=self._is_counted)
             target, value = choices[0], choices[-1]
-        table = self._table_of(target)
+        table = self.table_of(target)
         if not written and table:
             self._rows[node] = table
-        is_reset = isinstance(value, (int, float)) and value <= 0 and not self._counts_of(value)
-        is_own = table is not None and (self._table_of(value) is table or self._is_count_of(value, table))
+        is_reset = isinstance(value, (int, float)) and value <= 0 and not self.counts_of(value)
+        is_own = table is not None and (self.table_of(value) is table or self.is_count_of(value, table))
         if table and not (is_reset or is_own):
-            self._stamps[table].append([] if accumulates and name != "copy" else self._counts_of(value))
+            self._stamps[table].append([] if accumulates and name != "copy" else self.counts_of(value))
 
     def _is_counted(self, operand: Any) -> bool:
-        return bool(self._counts_of(operand))
+        return bool(self.counts_of(operand))
 
-    def _is_count_of(self, operand: Any, counter: fx.Node) -> bool:
-        return any(count.counter is counter for count in self._counts_of(operand))
+    def is_count_of(self, operand: Any, counter: fx.Node | Attribute) -> bool:
+        return any(count.counter is counter for count in self.counts_of(operand))
 
 
 def _is_number(value: Any) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from .shapes.layout import Layout, traced_layout
-from .shapes.prover import Verdict, all_of, any_of
-from .torch_internals import device_of, tree_leaves
+from .shapes.overlap import view_key
+from .shapes.prover import Verdict, all_of, any_of, statically_known
+from .torch_internals import device_of, storage_key, tree_leaves
 
 # A larger upload from pageable memory holds the host until it is done, by the CUDA programming guide.
 ASYNC_PAGEABLE_BYTES = 64 << 10
@@ -80,22 +81,43 @@ def _assigns_with_a_wait(call: _Call) -> bool:
 
 def _repeats_by_a_tensor(call: _Call) -> bool:
     repeats = call.get(1, "repeats", call.args[0] if call.args else None)
-    return call.is_on_gpu(repeats) and call.kwargs.get("output_size") is None
+    is_empty = any(isinstance(size, int) and not size for size in getattr(repeats, "shape", ()))
+    return call.is_on_gpu(repeats) and not is_empty and call.kwargs.get("output_size") is None
 
 
 def _compares_elements(call: _Call) -> bool:
+    """Not those of a tensor with itself."""
     first, second = call.get(0, "input"), call.get(1, "other")
-    return first.dim() == second.dim() and not any(
-        isinstance(a, int) and isinstance(b, int) and (a != b or not a)
-        for a, b in zip(first.shape, second.shape, strict=True)
+    may_be_one = storage_key(first) == storage_key(second) and view_key(first) == view_key(second)
+    return (
+        first.dim() == second.dim()
+        and not may_be_one
+        and not any(
+            isinstance(a, int) and isinstance(b, int) and (a != b or not a)
+            for a, b in zip(first.shape, second.shape, strict=True)
+        )
     )
 
 
+def _has_matrices_past_1x1(call: _Call) -> bool:
+    size = call.get(0, "input").shape[-1]
+    return _has_elements(call) and not (isinstance(size, int) and size == 1)
+
+
+def _may_be_empty(call: _Call) -> bool:
+    """Dynamo compiles again for a size of 0 or 1, unless that size depends on data."""
+    sizes = getattr(call.get(0, "input"), "shape", ())
+    return any(isinstance(size, torch.SymInt) and not statically_known(size > 1) for size in sizes)
+
+
 _READ_BACK = """
-    item tolist local_scalar_dense is_nonzero allclose nonzero argwhere masked_select bincount
-    unique unique2 unique_dim unique_consecutive unique_dim_consecutive to_sparse ctc_loss
-    matrix_exp linalg_matrix_exp linalg_check_errors
+    item local_scalar_dense is_nonzero allclose nonzero argwhere masked_select to_sparse ctc_loss
+    linalg_check_errors
 """
+_READ_BACK_UNLESS_EMPTY = (
+    "tolist bincount unique unique2 unique_dim unique_consecutive unique_dim_consecutive"
+)
+_EXPONENTIALS = "matrix_exp linalg_matrix_exp"
 _CHECK_OR_UPLOAD = """
     linspace logspace cov corrcoef unravel_index gaussian_nll_loss
     inverse cholesky linalg_inv linalg_cholesky linalg_solve linalg_lu_factor linalg_svd linalg_eigh
@@ -103,6 +125,8 @@ _CHECK_OR_UPLOAD = """
 # By the name of the function, method or op, without its namespace and its outer underscores.
 _RULES: dict[str, tuple[Hold, Callable[[_Call], bool]]] = {
     **dict.fromkeys(_READ_BACK.split(), (Hold.ALWAYS, _always)),
+    **dict.fromkeys(_READ_BACK_UNLESS_EMPTY.split(), (Hold.ALWAYS, _has_elements)),
+    **dict.fromkeys(_EXPONENTIALS.split(), (Hold.ALWAYS, _has_matrices_past_1x1)),
     **dict.fromkeys(_CHECK_OR_UPLOAD.split(), (Hold.IN_EAGER, _has_elements)),
     **dict.fromkeys(("getitem", "index", "unsafe_index"), (Hold.IN_EAGER, _indexes_with_a_wait)),
     **dict.fromkeys(("index_put", "index_put_impl"), (Hold.IN_EAGER, _indexes_with_a_wait)),
@@ -124,7 +148,7 @@ def may_hold_the_host(name: str) -> bool:
 
 def reads_values(name: str) -> bool:
     """Whether a call that gives no tensor, such as `item`, reads elements, where `size` does not."""
-    return _key(name) in _READ_BACK.split() or _key(name) == "equal"
+    return _key(name) in f"{_READ_BACK} {_READ_BACK_UNLESS_EMPTY} {_EXPONENTIALS} equal".split()
 
 
 def hold_of(
@@ -138,7 +162,10 @@ def hold_of(
     is_of_a_tensor = _key(name) not in ("getitem", "setitem") or isinstance(args[0], torch.Tensor)
     if not (hold and is_of_a_tensor and any(map(call.is_on_gpu, tree_leaves((args, kwargs))))):
         return Hold.NEVER
-    return hold if applies(call) else Hold.NEVER
+    if not applies(call):
+        return Hold.NEVER
+    # The wait must then be kept, and cannot be counted on.
+    return Hold.IN_EAGER if applies is not _always and _may_be_empty(call) else hold
 
 
 def _key(name: str) -> str:

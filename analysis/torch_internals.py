@@ -88,5 +88,10 @@ def storage_key(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
+def is_parameter_or_buffer(node: fx.Node) -> bool:
+    """For a node of Dynamo's graph."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def has_pytree_signature(graph: fx.Graph) -> bool:
     return isinstance(graph._codegen, fx.graph._PyTreeCodeGen)

@@ -6,7 +6,7 @@ from . import inductor  # noqa: F401
 from .check_counters import CheckCounters, CounterWarning
 from .coalesce_transfers import CoalesceTransfers
 from .elide_layout_copies import ElideLayoutCopies
-from .infra.base import Pass, PassFailedWarning
+from .infra.base import Pass, PassFailedWarning, WrongStageWarning
 from .infra.builders import insert_call
 from .infra.remarks import Remark
 from .infra.rollback import VerificationError
@@ -38,5 +38,6 @@ __all__ = [
     "StreamRaceWarning",
     "TorchSupportWarning",
     "VerificationError",
+    "WrongStageWarning",
     "insert_call",
 ]

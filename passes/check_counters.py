@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import fx
 
+from fxpasses.analysis.counter_resets import guard_against_reset
 from fxpasses.analysis.counters import GATHERS, Age, Counters, bare_name
 from fxpasses.analysis.dialect import Checked, RaiseIf
 from fxpasses.analysis.graph.aliases import is_view
@@ -36,8 +37,11 @@ class CounterWarning(RuntimeWarning):
 class CheckCounters(Pass):
     """Fails a step whose stamps are ahead of its counter, as they are when a checkpoint lost the counter.
 
-    `decay ** (iter - prev_iter - 1)` would then blow up with no error. With `reject_equal_stamps`, a stamp
-    that equals the counter fails too.
+    `decay ** (iter - prev_iter - 1)` would then blow up with no error. A program that clamps or tests
+    that difference handles the case itself, and gets no check.
+
+    Args:
+        reject_equal_stamps: Also fail for a stamp that equals the counter.
 
     >>> from fxpasses.testing import capture, op_names
     >>> def age(step, stamps, rows):
@@ -79,6 +83,9 @@ class CheckCounters(Pass):
                     f"{stamps} needs a gradient, or is too coarse to hold steps",
                     "make it an int64 buffer",
                 )
+                continue
+            if guard := guard_against_reset(age, counters):
+                yield self.declined(guard, f"the program itself handles {stamps} being ahead of {counter}")
                 continue
             relation = ">=" if self.reject_equal_stamps else ">"
             self._check(age, f"{stamps} {relation} {counter}: the stamps are ahead of the step counter")

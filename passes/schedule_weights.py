@@ -34,7 +34,7 @@ class ScheduleWeights(Pass):
     >>> import fxpasses
     >>> with fxpasses.virtual_gpu():
     ...     model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(3)))
-    ...     fxpasses.offload(model.requires_grad_(False), 8192)
+    ...     _ = fxpasses.offload(model.requires_grad_(False), 8192)
     ...     report = fxpasses.explain(model, torch.ones(2, 32, device="cuda"))
     >>> sum(remark.pass_name == "schedule-weights" for remark in report.remarks)
     3

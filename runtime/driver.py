@@ -62,6 +62,14 @@ class Driver:
         """Makes a CUDA storage of memory that it does not own."""
         return storage_at(address, nbytes, device)
 
+    def free_bytes(self, device: torch.device) -> int:
+        """What torch could still allocate there."""
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        return int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(
+            device
+        )
+
     def is_capturing(self) -> bool:
         """Whether this thread is capturing a CUDA graph on the current device."""
         return torch.cuda.is_current_stream_capturing()

@@ -42,8 +42,8 @@ def plan(items: Sequence[Item], budget: int, least_window: int = 0) -> Plan:
 
     A large matrix stays, so that the window can be small, and the others take turns:
 
-    >>> best = plan([Item(10, Kind.MATRIX)] * 8 + [Item(50, Kind.MATRIX)], budget=100)
-    >>> 8 in best.resident, best.window
+    >>> best = plan([Item(10, Kind.MATRIX)] * 40 + [Item(50, Kind.MATRIX)], budget=200)
+    >>> 40 in best.resident, best.window
     (True, 20)
     """
     if sum(item.nbytes for item in items) <= budget:

@@ -28,9 +28,11 @@ def test_a_checkpoint_goes_on_counting():
 
 def test_a_pickled_offloaded_model_opens_and_can_be_offloaded_again(gpu):
     model = torch.load(RELEASED / "offloaded_model.pt", map_location="cpu", weights_only=False)
-    torch.testing.assert_close(model.state_dict(), released_model.stack().state_dict())
+    trained = released_model.stack()
+    released_model.train(trained, torch.optim.AdamW(trained.parameters(), lr=0.01), 2)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())
     x = torch.ones(2, 8)
-    torch.testing.assert_close(fxpasses.offload(model, 700)(x.cuda()).cpu(), released_model.stack()(x))
+    torch.testing.assert_close(fxpasses.offload(model, 700)(x.cuda()).cpu(), trained(x))
 
 
 def test_an_offloaded_run_resumes(gpu):

@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="fxpasses")`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from fxpasses.passes.infra.switches import config
 from fxpasses.passes.infra.torch_support import missing_hook
 
 from .ddp_splits import must_keep_strides
+from .eager_calls import compiled_where_right
 from .hooks import hook_settings
 from .pipeline import Passes, configured
 from .torch_compile import (
@@ -48,8 +50,9 @@ def backend(
     settings, whole = settings_for(None, mode, options), graph_that_ddp_split()
     if whole and not config.is_off("propagate-strides") and must_keep_strides(graph.graph, whole):
         settings["keep_output_stride"] = True
+    compile = functools.partial(compile_with_inductor, graph, example_inputs, settings, name)
     try:
-        return compile_with_inductor(graph, example_inputs, settings, name)
+        return compile() if config.is_off("lower-transfers") else compiled_where_right(graph, compile)
     except (AssertionError, RuntimeError) as error:
         has_offloaded_weights = any(getattr(value, "is_offloaded", False) for value in example_inputs)
         if not (has_offloaded_weights and refuses_tensor_subclasses(error)):

@@ -10,17 +10,13 @@ from fxpasses.analysis.graph.nodes import Stage
 from fxpasses.passes import Pass, Remark
 from fxpasses.passes.inductor.patches import set_hook
 from fxpasses.passes.infra.base import PartitionPass
-from fxpasses.passes.infra.torch_internals import CustomGraphPass
+from fxpasses.passes.infra.torch_internals import HOOKS_BY_STAGE, CustomGraphPass
 from fxpasses.passes.infra.torch_support import missing_hook
 
 from .pipeline import Passes, Pipeline, as_pipeline
 from .torch_compile import InferenceAwarePass, inductor_config
 
-HOOKS: dict[Stage, str] = {
-    "pre_grad": "pre_grad_custom_pass",
-    "joint": "joint_custom_post_pass",
-    "post_grad": "post_grad_custom_post_pass",
-}
+HOOKS: dict[Stage, str] = {stage: hooks[-1] for stage, hooks in HOOKS_BY_STAGE.items()}
 
 
 @dataclass(eq=False)
@@ -102,7 +98,11 @@ class Registration:
 
 
 def register(pipeline: Passes | None = None) -> Registration:
-    """Makes plain `torch.compile` run the pipeline in every thread, until the registration is removed."""
+    """Makes plain `torch.compile` run a pipeline, in every thread, until the registration is removed.
+
+    Args:
+        pipeline: A pipeline, a pass or a list of passes. By default, `default_pipeline()`.
+    """
     hooks = hook_settings(as_pipeline(pipeline), {})
     for name, hook in hooks.items():
         set_hook(name, hook, for_all_threads=True)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import fx
+from torch.export import ExportedProgram
 
-from fxpasses.analysis.graph.nodes import Stage, stage_of
+from fxpasses.analysis.graph.nodes import Stage
 from fxpasses.passes import (
     CheckCounters,
     CoalesceTransfers,
@@ -23,9 +24,9 @@ from fxpasses.passes import (
     RepeatUploads,
     ScheduleWeights,
 )
-from fxpasses.passes.infra.base import on_graph_or_module
+from fxpasses.passes.infra.stages import Program, graph_and_stage
 from fxpasses.passes.infra.switches import config, kebab_case, pass_names
-from fxpasses.passes.infra.torch_internals import CustomGraphPass
+from fxpasses.passes.infra.torch_internals import HOOKS_BY_STAGE, CustomGraphPass, is_in_a_hook, stages_hooked
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Foreign(Pass):
 class Pipeline(CustomGraphPass):
     """Runs passes in order, each at the stages it declares. It is itself an Inductor custom pass.
 
+    Args:
+        passes: Passes, other pipelines, or functions of a graph, which run after autograd.
+
     >>> [each.name for each in default_pipeline()][:3]
     ['propagate-strides', 'elide-layout-copies', 'check-counters']
     """
@@ -65,12 +69,21 @@ class Pipeline(CustomGraphPass):
         nested = (each if isinstance(each, Pipeline) else [each] for each in passes)
         self.passes = tuple(p if isinstance(p, Pass) else Foreign(p) for group in nested for p in group)
 
-    def __call__(  # type: ignore[override]
-        self, graph: fx.Graph | fx.GraphModule, stage: Stage | None = None
-    ) -> list[Remark]:
-        with on_graph_or_module(graph, "a pipeline") as bare:
-            stage = stage or stage_of(bare)
+    def __call__(self, graph: Program, stage: Stage | None = None) -> list[Remark]:  # type: ignore[override]
+        if isinstance(graph, ExportedProgram) and stage is None:
+            return [remark for each in self if each.stages for remark in each(graph)]
+        with graph_and_stage(graph, stage, self) as (bare, stage):
+            for each in self._left_out(stage):
+                each.warn_of_stage(stage)
             return [remark for each in self if stage in each.stages for remark in each.apply(bare, stage)]
+
+    def _left_out(self, stage: Stage) -> list[Pass]:
+        """The passes that no hook will run, or all of them if none has this stage."""
+        wanted = [each for each in self if getattr(each, "is_wanted", True) and not config.is_off(each.name)]
+        if not stages_hooked(self):
+            return [] if any(stage in each.stages for each in self) else wanted
+        hooks = {each.name: [hook for at in each.stages for hook in HOOKS_BY_STAGE[at]] for each in wanted}
+        return [each for each in wanted if not is_in_a_hook(each.name, hooks[each.name])]
 
     def uuid(self) -> str | None:
         parts = [each.uuid() for each in self]

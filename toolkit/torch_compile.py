@@ -1,6 +1,7 @@
 """The private parts of Dynamo and Inductor that the backend and the hooks use."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -51,6 +52,12 @@ def refuses_tensor_subclasses(error: Exception) -> bool:
     """AOTAutograd has no error class for the aliases that it takes only among plain tensors."""
     phrases = ("being used with tensor subclass inputs", "is a tensor subclass. This is not supported")
     return any(phrase in str(error) for phrase in phrases)
+
+
+def storage_addresses(positions: list[int]) -> Callable[[Sequence[Any]], list[int]]:
+    """Makes a function that tells apart the storages of two or more of a call's inputs, in native code."""
+    chosen, address_of = operator.itemgetter(*positions), torch._C._storage_address
+    return lambda values: list(map(address_of, chosen(values)))
 
 
 def run_frame_uncompiled(reason: str) -> NoReturn:

@@ -11,7 +11,6 @@ from typing import Any
 from .cards import (
     PROFILE_FORMAT,
     Card,
-    card_called,
     card_named,
     check_figure,
     load_card,
@@ -71,12 +70,7 @@ class DeviceProfile:
         Path(path).write_text(json.dumps(figures, indent=1) + "\n")
 
     @classmethod
-    def of(cls, device_name: str) -> "DeviceProfile":
-        """For the GPU that CUDA calls so. One that fxpasses does not know gets the default figures."""
-        return cls._of_card(card_called(device_name) or _DEFAULT)
-
-    @classmethod
-    def _of_card(cls, card: Card) -> "DeviceProfile":
+    def of_card(cls, card: Card) -> "DeviceProfile":
         names = [field.name for field in dataclasses.fields(cls) if hasattr(card, field.name)]
         return cls(**{name: getattr(card, name) for name in names})
 
@@ -84,7 +78,7 @@ class DeviceProfile:
     def load(cls, path: str | os.PathLike[str]) -> "DeviceProfile":
         """From a file, or by a card's name such as "a100". A figure that is lacking keeps its default."""
         if card := card_named(path):
-            return cls._of_card(card)
+            return cls.of_card(card)
         try:
             rates, description = read_profile(path)
             # Some files have these two among the card's figures.

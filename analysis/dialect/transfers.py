@@ -27,8 +27,8 @@ class UnsplitTransfer(Op, name="transfer", returns="Tensor", fake=fake_moved, is
     is_private: bool = False
     # An upload of an input that the program has written to. Only that input may be read after the call.
     is_of_a_written_input: bool = False
-    # An upload that a parameter is multiplied by, and that is thus no weight.
-    is_batch: bool = False
+    # An upload of a parameter or a buffer.
+    is_of_a_weight: bool = False
     # It only tells backward's upload from forward's, which the partitioner would merge.
     is_repeat: bool = False
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -76,16 +76,16 @@ class Storage:
 
 
 class StreamAnalysis:
-    """With `assume_repairs`, each race found is taken as mended by a wait before its second node.
+    """Finds a graph's races. One that `is_repaired` is taken as mended by a wait before its second node.
 
     Inputs count as ready on every stream, and as owned by the caller's.
     """
 
-    def __init__(self, graph: fx.Graph, *, assume_repairs: bool = False) -> None:
+    def __init__(self, graph: fx.Graph, *, is_repaired: Callable[[Race], bool] = lambda race: False) -> None:
         self.streams = Streams(graph)
         self.order = HappensBefore(self.streams)
         self.races: list[Race] = []
-        self._assume_repairs = assume_repairs
+        self._is_repaired = is_repaired
         self._owners = storage_owners(graph)
         self._storages: dict[fx.Node, Storage] = {}
         for node in graph.nodes:
@@ -179,7 +179,7 @@ class StreamAnalysis:
 
     def _report(self, race: Race) -> None:
         self.races.append(race)
-        if self._assume_repairs:
+        if self._is_repaired(race):
             self.order.order([self.order.latest(race.first.lane)], race.second)
 
 

@@ -39,6 +39,7 @@ from .packing import only_read, pack, section_of
 
 # The times are estimates, and a small gain may be none on another host.
 _LEAST_GAIN = 1.2
+_DEFAULT_PROFILE = DeviceProfile()
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class CoalesceTransfers(Pass):
     Each copy costs the host more time than its few kilobytes take on the link. The readers get
     aligned views of the buffer; a result that leaves the graph or is written to gets storage of its own.
     A `cat` or a `stack` of uploads is put together on the host, and needs no kernel.
+
+    Args:
+        max_coalesced_bytes: About the most that one packed copy may carry.
+        inputs_are_ready: Your promise that no download into a pinned input is still queued at the call.
+        profile: The cost model's rates, a card's name or a calibration's file.
+        always_coalesce: Pack any two small copies, whatever the cost model says.
 
     >>> import torch
     >>> from fxpasses.passes import LowerTransfers
@@ -61,7 +68,7 @@ class CoalesceTransfers(Pass):
 
     max_coalesced_bytes: int = 2**26
     inputs_are_ready: bool = False
-    profile: DeviceProfile = DeviceProfile()  # noqa: RUF009
+    profile: DeviceProfile | None = None
     always_coalesce: bool = False
 
     stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
@@ -71,6 +78,11 @@ class CoalesceTransfers(Pass):
         check_flag(self, "inputs_are_ready")
         check_flag(self, "always_coalesce")
         check_profile(self)
+
+    @property
+    def _rates(self) -> DeviceProfile:
+        """Packing is weighed by the host's times, which are the same for all cards."""
+        return self.profile or _DEFAULT_PROFILE
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         if uses_streams(graph) or inductor_config.cpp_wrapper:
@@ -133,17 +145,17 @@ class CoalesceTransfers(Pass):
                 join(cat, uploads, self.inputs_are_ready, may_upload)
 
     def _joining_pays(self, cat: fx.Node, uploads: list[Transfer]) -> bool:
-        seconds = time_to_join(self.profile, len(uploads), value_of(cat), dim_of(cat))
-        return self._pays(uploads, seconds, time_to_launch(self.profile, launches_of(cat)))
+        seconds = time_to_join(self._rates, len(uploads), value_of(cat), dim_of(cat))
+        return self._pays(uploads, seconds, time_to_launch(self._rates, launches_of(cat)))
 
     def _packing_pays(self, group: list[Transfer], shared: set[fx.Node]) -> bool:
         sections = Counter(section_of(transfer, shared) for transfer in group)
-        seconds = self.profile.time_to_pack(len(group), sum(transfer.nbytes for transfer in group))
-        seconds += time_for_sections(self.profile, [*sections.values()], [copied for _, copied in sections])
+        seconds = self._rates.time_to_pack(len(group), sum(transfer.nbytes for transfer in group))
+        seconds += time_for_sections(self._rates, [*sections.values()], [copied for _, copied in sections])
         return self._pays(group, seconds)
 
     def _pays(self, group: list[Transfer], seconds: float, spared: float = 0.0) -> bool:
-        profile, blocking = self.profile, [transfer for transfer in group if not transfer.non_blocking]
+        profile, blocking = self._rates, [transfer for transfer in group if not transfer.non_blocking]
         spared += (len(group) - 1) * profile.launch_time
         # Blocking uploads share one wait even if they are not packed.
         if group[0].direction == "download":
@@ -170,7 +182,7 @@ class CoalesceTransfers(Pass):
         if wait is None or transfer.on_copy_stream or is_packed(transfer.source):
             return False
         layout = compiled_layout(start)
-        is_small = transfer.nbytes < self.profile.launch_time * self.profile.packed_bytes_per_second
+        is_small = transfer.nbytes < self._rates.launch_time * self._rates.packed_bytes_per_second
         if not is_small or value_of(start).is_complex() or not (layout and layout.dense):
             return False
         if transfer.direction == "upload":

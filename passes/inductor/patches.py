@@ -22,6 +22,7 @@ from fxpasses.analysis.dialect import Op
 from fxpasses.passes.infra.fingerprint import package_fingerprint
 from fxpasses.passes.infra.switches import config
 from fxpasses.passes.infra.torch_internals import is_backend_compiling, is_in_a_hook
+from fxpasses.passes.infra.torch_support import WRAPPED_METHODS
 
 _LOWERING_PASS = "lower-transfers"
 _is_a_tool_tracing = ContextVar("fxpasses_tool_is_tracing", default=False)
@@ -38,6 +39,10 @@ def tracing_pin_memory() -> Iterator[None]:
         _is_a_tool_tracing.reset(token)
 
 
+def is_a_tool_tracing() -> bool:
+    return _is_a_tool_tracing.get()
+
+
 @functools.cache
 def trace_pin_memory() -> None:
     """All versions. torch's fake `_pin_memory` is a placeholder that fails the trace of `h.pin_memory()`.
@@ -52,7 +57,7 @@ def trace_pin_memory() -> None:
 
     def pin_memory(mode: Any, op: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         will_be_lowered = is_backend_compiling() or is_in_a_hook(_LOWERING_PASS)
-        if not (_is_a_tool_tracing.get() or (will_be_lowered and not config.is_off(_LOWERING_PASS))):
+        if not (is_a_tool_tracing() or (will_be_lowered and not config.is_off(_LOWERING_PASS))):
             return torchs_own(mode, op, source, *args, **kwargs)
         with mode:
             return source.new_empty_strided(source.shape, source.stride())
@@ -132,14 +137,13 @@ def unwrap_host_scalars(graph: Any, init_wrapper_code: Callable[..., Any], *args
     usually hides that, and ours does not. This is a wrapper for `wrap_method`.
     """
     init_wrapper_code(*args, **kwargs)
-    prepare = graph.wrapper_code.prepare_triton_kernel_call
 
-    def prepare_for_a_gpu(arguments: Any) -> Any:
+    def prepare_for_a_gpu(wrapper_code: Any, prepare: Any, arguments: Any) -> Any:
         with graph.set_current_device(torch.device("cuda")):
             return prepare(arguments)
 
     if inductor_config.cpu_backend != "triton":
-        graph.wrapper_code.prepare_triton_kernel_call = prepare_for_a_gpu
+        wrap_method(graph.wrapper_code, "prepare_triton_kernel_call", prepare_for_a_gpu)
 
 
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -148,10 +152,18 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     So a method of one `GraphLowering` that has our ops, or of its operations, scheduler or code's
     writer, becomes `wrapper(owner, method, ...)`.
     """
+    if not _is_declared(type(owner), name):
+        raise ValueError(f"add {type(owner).__name__}.{name} to torch_support.WRAPPED_METHODS")
     wrappers = vars(owner).setdefault("fxpasses_wrappers", set())
     if (name, wrapper) not in wrappers:
         wrappers.add((name, wrapper))
         setattr(owner, name, functools.partial(wrapper, owner, getattr(owner, name)))
+
+
+@functools.cache
+def _is_declared(kind: type, name: str) -> bool:
+    owners = (f"{base.__module__}:{base.__name__}" for base in kind.__mro__)
+    return any(name in WRAPPED_METHODS.get(owner, "").split() for owner in owners)
 
 
 _torchs_variables: dict[str, ContextVar[Any]] = {}

@@ -4,45 +4,45 @@ import hashlib
 import logging
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import fx
 
-from fxpasses.analysis.graph.nodes import STAGES, Stage, stage_of
+from fxpasses.analysis.dialect import Checked, Op, view_of
+from fxpasses.analysis.graph.nodes import STAGES, Stage, is_on_gpu
 from fxpasses.analysis.graph.source_lines import source_line
 
 from .fingerprint import class_fingerprint
 from .remarks import Remark, publish
 from .rollback import Checkpoint
+from .stages import Program, check_stages, graph_and_stage
 from .switches import config, kebab_case, pass_names
-from .torch_internals import CustomGraphPass, run_observed
+from .torch_internals import HOOKS_BY_STAGE, CustomGraphPass, SkipFrame, is_compiling_a_package, run_observed
 
 
 class PassFailedWarning(RuntimeWarning):
     """A pass raised or failed its verification, and was rolled back."""
 
 
-@contextmanager
-def on_graph_or_module(graph: fx.Graph | fx.GraphModule, taker: str) -> Iterator[fx.Graph]:
-    if isinstance(graph, fx.GraphModule):
-        yield graph.graph
-        graph.recompile()
-    elif isinstance(graph, fx.Graph):
-        yield graph
-    else:
-        raise TypeError(f"{taker} takes an fx.Graph or GraphModule, not a {type(graph).__name__}")
+class WrongStageWarning(RuntimeWarning):
+    """A pass was given a graph, or put in a hook, of a stage at which it does not run."""
 
 
 @dataclass(frozen=True)
 class Pass(CustomGraphPass):
-    """A graph rewrite. Subclasses are frozen dataclasses whose fields are their options."""
+    """The base class of a graph rewrite. A subclass is a frozen dataclass whose fields are its options.
+
+    It sets `stages` to those at which it runs, and defines `rewrite`. Call a pass on a `Graph`, a
+    `GraphModule` or an `ExportedProgram`: it changes that in place, and returns its remarks.
+    """
 
     stages: ClassVar[tuple[Stage, ...]] = STAGES
 
     def __init_subclass__(cls) -> None:
+        if not (isinstance(cls.stages, property) or hasattr(cls, "rewrite_both")):
+            check_stages(cls.stages, f"{cls.__name__}.stages")
         if not cls.__name__.startswith("_") and "name" not in vars(cls):
             pass_names.add(kebab_case(cls.__name__))
 
@@ -56,20 +56,17 @@ class Pass(CustomGraphPass):
         """Changes the graph in place, and gives a remark for each rewrite made or declined."""
 
     def __call__(  # type: ignore[override]
-        self, graph: fx.Graph | fx.GraphModule, stage: Stage | None = None
+        self, graph: Program, stage: Stage | None = None
     ) -> list[Remark]:
-        with on_graph_or_module(graph, self.name) as bare:
-            return self.apply(bare, stage or stage_of(bare))
+        with graph_and_stage(graph, stage, self) as (bare, stage):
+            return self.apply(bare, stage)
 
     def apply(self, graph: fx.Graph, stage: Stage) -> list[Remark]:
         remarks: list[Remark] = []
         if config.is_off(self.name):
             return remarks
         if stage not in self.stages:
-            kinds = " and ".join(self.stages) or "forward and backward"
-            remarks.append(
-                self.declined(graph.output_node(), f"it runs on {kinds} graphs, and this one is {stage}")
-            )
+            remarks.append(self.declined(graph.output_node(), self.warn_of_stage(stage)))
         elif self.may_change(graph):
 
             def rewrite() -> None:
@@ -77,6 +74,17 @@ class Pass(CustomGraphPass):
 
             run_observed(f"fxpasses.{self.name}", stage, graph, rewrite)
         return self._published(remarks)
+
+    def warn_of_stage(self, stage: Stage) -> str:
+        """Warns that the pass does nothing at this stage, and returns the reason."""
+        kinds = " and ".join(self.stages) or "forward and backward"
+        reason = f"it runs on {kinds} graphs, and this one is {stage}"
+        hooks = "".join(f", or put it in {HOOKS_BY_STAGE[each][-1]}" for each in self.stages[-1:])
+        message = (
+            f"The fxpasses pass {self.name} does nothing here: {reason}. Use fxpasses.register(){hooks}."
+        )
+        warnings.warn(message, WrongStageWarning, stacklevel=1)
+        return reason
 
     def may_change(self, graph: fx.Graph) -> bool:
         """A quick no spares the graph the checks that go with a rewrite."""
@@ -89,9 +97,11 @@ class Pass(CustomGraphPass):
         return hashlib.sha256(f"{source} {self!r} {config.is_off(self.name)}".encode()).hexdigest()
 
     def applied(self, node: fx.Node, message: str) -> Remark:
+        """Makes the remark for a rewrite of `node`, at its line of the user's code."""
         return Remark(self.name, True, message, source_line(node))
 
     def declined(self, node: fx.Node, message: str, advice: str = "") -> Remark:
+        """Makes the remark for leaving `node` alone: `message` says why, and `advice` what to change."""
         return Remark(self.name, False, message, source_line(node), advice)
 
     def _published(self, remarks: list[Remark]) -> list[Remark]:
@@ -108,6 +118,13 @@ class Pass(CustomGraphPass):
             remarks = list(rewrite() or ())
             for checkpoint in checkpoints:
                 checkpoint.verify()
+            if is_compiling_a_package() and (op := next(filter(None, map(_added_op, checkpoints)), None)):
+                for checkpoint in checkpoints:
+                    checkpoint.restore()
+                reason = f"left out, since an AOTInductor package cannot hold fxpasses::{op.name}"
+                return [Remark(self.name, False, reason, source_line(op.node))]
+        except SkipFrame:
+            raise
         except Exception as error:
             for checkpoint in checkpoints:
                 checkpoint.restore()
@@ -122,6 +139,12 @@ class Pass(CustomGraphPass):
             )
             return [self.declined(graphs[0].output_node(), failure, advice)]
         return remarks
+
+
+def _added_op(checkpoint: Checkpoint) -> Op | None:
+    """One whose kernel is Python code. On a GPU, a check becomes part of a Triton kernel."""
+    ops = filter(None, map(view_of, checkpoint.added_nodes()))
+    return next((op for op in ops if not (isinstance(op, Checked) and is_on_gpu(op.node))), None)
 
 
 @dataclass(frozen=True)

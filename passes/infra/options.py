@@ -64,7 +64,7 @@ def check_profile(owner: Any) -> None:
     """A file is read now, so that cache keys cover its figures and not its name."""
     if isinstance(owner.profile, (str, os.PathLike)):
         object.__setattr__(owner, "profile", DeviceProfile.load(owner.profile))
-    elif not isinstance(owner.profile, DeviceProfile):
+    elif not isinstance(owner.profile, DeviceProfile | None):
         raise ValueError(
             f"profile must be a DeviceProfile, the path of one or a card's name, not {owner.profile!r}"
         )

@@ -29,6 +29,10 @@ class Snapshot:
         self._graph = graph
         self._nodes = [(n, n.name, n.op, n.target, n.args, n.kwargs, _copy_of_meta(n)) for n in graph.nodes]
 
+    def added_nodes(self) -> list[fx.Node]:
+        earlier = {node for node, *_ in self._nodes}
+        return [node for node in self._graph.nodes if node not in earlier]
+
     def restore(self) -> None:
         """An added guard stays: later answers may rest on it, and it costs a recompile at worst."""
         graph = self._graph

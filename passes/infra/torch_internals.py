@@ -6,26 +6,28 @@ from typing import Any
 
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import SkipFrame
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
 from torch._logging import getArtifactLogger, trace_structured
 from torch.fx.passes import graph_transform_observer
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxpasses.analysis.graph.nodes import Stage, is_backward, op_name, tensors_of, value_of
 from fxpasses.analysis.shapes.overlap import view_key
 from fxpasses.analysis.torch_internals import FakeTensor, tree_leaves, without_guards
 
-__all__ = ["CustomGraphPass", "inductor_config"]
+__all__ = ["CustomGraphPass", "SkipFrame", "inductor_config"]
 
 _SUBSYSTEMS = {"pre_grad": "pre_grad_passes", "joint": "joint_graph_passes", "post_grad": "post_grad_passes"}
-_HOOKS = (
-    "pre_grad_custom_pass",
-    "joint_custom_pre_pass",
-    "joint_custom_post_pass",
-    "post_grad_custom_pre_pass",
-    "post_grad_custom_post_pass",
-)
+HOOKS_BY_STAGE: dict[Stage, tuple[str, ...]] = {
+    "pre_grad": ("pre_grad_custom_pass",),
+    "joint": ("joint_custom_pre_pass", "joint_custom_post_pass"),
+    "post_grad": ("post_grad_custom_pre_pass", "post_grad_custom_post_pass"),
+}
+_HOOKS = tuple(itertools.chain(*HOOKS_BY_STAGE.values()))
 
 
 def run_observed(name: str, stage: Stage, graph: fx.Graph, rewrite: Callable[[], None]) -> None:
@@ -100,6 +102,17 @@ def is_backend_compiling() -> bool:
     return getattr(backend, "__module__", None) == "fxpasses.backend"
 
 
+def is_compiling_a_package() -> bool:
+    """Whether this compile is AOTInductor's."""
+    return V.aot_compilation is True
+
+
+def is_dynamo_compiling() -> bool:
+    from torch._dynamo import symbolic_convert
+
+    return getattr(symbolic_convert.tls, "current_tx", None) is not None
+
+
 def is_in_a_hook(pass_name: str, hooks: Iterable[str] = _HOOKS) -> bool:
     """Whether one of Inductor's hooks holds the pass, alone or among others."""
 
@@ -109,6 +122,16 @@ def is_in_a_hook(pass_name: str, hooks: Iterable[str] = _HOOKS) -> bool:
         return getattr(hook, "name", None) == pass_name
 
     return any(holds(getattr(inductor_config, hook)) for hook in hooks)
+
+
+def stages_hooked(taker: object) -> set[Stage]:
+    """During a compile, the stages of the hooks in which a user has put this very pass or pipeline."""
+
+    def holds(hook: object) -> bool:
+        return hook is taker or (isinstance(hook, (list, tuple)) and any(each is taker for each in hook))
+
+    hooks = HOOKS_BY_STAGE.items() if TracingContext.try_get() else ()
+    return {stage for stage, names in hooks if any(holds(getattr(inductor_config, name)) for name in names)}
 
 
 def is_wrapped_number(placeholder: fx.Node) -> bool:
@@ -161,6 +184,11 @@ def is_in_backward(node: fx.Node) -> bool:
 def keep_in_backward(node: fx.Node) -> None:
     node.meta["partitioner_tag"] = "must_be_in_backward"
     node.meta.pop("recompute", None)
+
+
+def save_from_forward(node: fx.Node) -> None:
+    """The partitioner might otherwise compute it in backward."""
+    node.meta.update(partitioner_tag="must_be_in_forward", recompute=CheckpointPolicy.MUST_SAVE)
 
 
 def is_checkpointed(node: fx.Node) -> bool:

@@ -10,8 +10,19 @@ from torch.torch_version import TorchVersion
 
 OLDEST_TESTED, NEWEST_TESTED = "2.11", "2.16"
 
+# All the methods that `patches.wrap_method` may wrap. It refuses any other, so that none is missing here.
+WRAPPED_METHODS = {
+    "torch._inductor.codegen.wrapper:PythonWrapperCodegen": "codegen_free generate_after_suffix "
+    "generate_return prepare_triton_kernel_call",
+    "torch._inductor.graph:GraphLowering": "_update_scheduler codegen finalize init_wrapper_code",
+    "torch._inductor.ir:DeviceCopy": "codegen",
+    "torch._inductor.ir:FallbackKernel": "codegen codegen_alignment_asserts codegen_kwargs "
+    "codegen_size_asserts",
+    "torch._inductor.scheduler:Scheduler": "get_graph_partition_signature",
+}
+
 # The rest of what the passes import from torch has stood since before the oldest tested release.
-HOOKS = {
+_USED = {
     "torch": "_TorchCompileInductorWrapper",
     "torch._C._dynamo.guards:GuardManager": "add_dict_contains_guard globals_dict_manager",
     "torch._dynamo.graph_bytecode_inputs": "get_external_object_by_index",
@@ -20,11 +31,11 @@ HOOKS = {
     "torch._dynamo.symbolic_convert": "tls",
     "torch._guards:TracingContext": "fakify_first_call fw_metadata",
     "torch._inductor.codegen.wrapper": "FreeLine",
-    "torch._inductor.codegen.wrapper:PythonWrapperCodegen": "codegen_free freed",
+    "torch._inductor.codegen.wrapper:PythonWrapperCodegen": "freed",
     "torch._inductor.compile_fx": "compile_fx",
     "torch._inductor.config": "pre_grad_custom_pass joint_custom_post_pass post_grad_custom_post_pass",
     "torch._inductor.fx_passes.post_grad": "pass_patterns",
-    "torch._inductor.graph:GraphLowering": "add_device_info additional_buffer_deps codegen finalize "
+    "torch._inductor.graph:GraphLowering": "add_device_info additional_buffer_deps "
     "mark_buffer_mutated never_reuse_buffers try_get_buffer unaligned_buffers",
     "torch._inductor.ir": "ComputedBuffer DeviceCopy FallbackKernel MultiOutput Pointwise TensorBox",
     "torch._inductor.ir:ExternKernel": "realize_input require_exact_strides",
@@ -33,6 +44,10 @@ HOOKS = {
     "torch._inductor.pattern_matcher": "CallFunctionVarArgs register_graph_pattern",
     "torch._subclasses.fake_impls": "op_implementations_dict",
     "torch.fx.passes.graph_transform_observer:GraphTransformObserver": "apply_graph_pass",
+}
+HOOKS = {
+    owner: f"{_USED.get(owner, '')} {WRAPPED_METHODS.get(owner, '')}".strip()
+    for owner in _USED | WRAPPED_METHODS
 }
 
 

@@ -10,13 +10,17 @@ from torch import fx
 
 from fxpasses.analysis.cuda_rules import needs_a_host_temporary
 from fxpasses.analysis.dialect import KeepAlive, TransferInto, UnsplitTransfer
-from fxpasses.analysis.graph.aliases import owner_of, storage_owners
+from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.effects import written_by
+from fxpasses.analysis.graph.miscompiled import (
+    is_part_of_an_offset_tensor,
+    pins_that_may_alias,
+    write_that_no_copy_mends,
+)
 from fxpasses.analysis.graph.nodes import Stage, argument, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.graph.spellings import Spelling, spelling_at
 from fxpasses.analysis.graph.transfers import direction_between, transfer_at
 from fxpasses.analysis.graph.user_streams import Streams, uses_streams
-from fxpasses.analysis.shapes.overlap import view_key
 from fxpasses.analysis.shapes.prover import all_of, statically_known
 from fxpasses.analysis.shapes.strides import compiled_layout
 from fxpasses.passes import host_sync
@@ -24,7 +28,9 @@ from fxpasses.passes.inductor import patches
 from fxpasses.passes.infra.base import Pass
 from fxpasses.passes.infra.builders import insert, insert_call, replace, replacing_many, take_over
 from fxpasses.passes.infra.remarks import Remark
+from fxpasses.passes.infra.torch_internals import SkipFrame, is_backend_compiling, is_dynamo_compiling
 
+from .custom_ops import write_through_copies
 from .splitting import split_transfers, undo_harm_of_dropped_copies
 
 _CAST = torch.ops.aten._to_copy.default
@@ -59,7 +65,13 @@ class LowerTransfers(Pass):
     def __post_init__(self) -> None:
         patches.trace_pin_memory()
 
+    def uuid(self) -> str | None:
+        """The backend compiles some graphs that a hook must refuse."""
+        return (own := super().uuid()) and f"{own} {is_backend_compiling()}"
+
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
+        if stage == "pre_grad":
+            yield from self._mend_what_torch_gets_wrong(graph)
         original = set(graph.nodes)
         constants = original - computed_from_inputs(graph)
         streams = Streams(graph) if stage == "pre_grad" and uses_streams(graph) else None
@@ -80,6 +92,19 @@ class LowerTransfers(Pass):
                 yield from (self.applied(node, message) for node, message in split_transfers(graph))
         elif lowered:
             patches.run_before_reinplacing(undo_harm_of_dropped_copies, UnsplitTransfer, TransferInto)
+
+    def _mend_what_torch_gets_wrong(self, graph: fx.Graph) -> Iterator[Remark]:
+        aliased = "`pin_memory()` returns a pinned tensor itself, which a compiled graph cannot"
+        reasons = dict.fromkeys(pins_that_may_alias(graph), aliased)
+        if unmended := write_that_no_copy_mends(graph):
+            reasons[unmended] = "torch would have this op write to the wrong part of an input"
+        for node, reason in reasons.items():
+            # The backend looks at each call's inputs, which a hook cannot do.
+            if is_dynamo_compiling() and not (is_backend_compiling() or patches.is_a_tool_tracing()):
+                raise SkipFrame(reason)
+            yield self.declined(node, f"{reason}, so where that shows, the function runs uncompiled")
+        for call in () if unmended else write_through_copies(graph):
+            yield self.applied(call, "this op writes through a copy, or torch would write to the wrong place")
 
     def _lower(self, spelling: Spelling, stage: Stage, streams: Streams | None) -> Remark:
         node, source, result = spelling.node, spelling.source_value, spelling.result_value
@@ -164,7 +189,7 @@ def _lower_copy_into(spelling: Spelling) -> None:
         spelling.source_value.requires_grad
         or spelling.result_value.requires_grad
         or _converts_on_the_host(spelling)
-        or _is_part_of_an_offset_tensor(target)
+        or is_part_of_an_offset_tensor(target)
     ):
         _lower_through_a_temporary(spelling)
     else:
@@ -177,12 +202,6 @@ def _converts_on_the_host(spelling: Spelling) -> bool:
     """Whether eager would broadcast, cast or reorder an upload's source, which the GPU does far sooner."""
     target, source = spelling.result_value, spelling.source_value
     return target.is_cuda and needs_a_host_temporary(target, source, True, spelling.non_blocking) is True
-
-
-def _is_part_of_an_offset_tensor(target: fx.Node) -> bool:
-    """AOTAutograd has a custom op write to the wrong part of a base that does not start its storage."""
-    whole = value_of(owner_of(target))
-    return view_key(value_of(target)) != view_key(whole) and not statically_known(whole.storage_offset() == 0)
 
 
 def _only_receives(target: fx.Node, spelling: Spelling) -> bool:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from torch import fx
 
+from fxpasses.analysis.cost.devices import profile_for
 from fxpasses.analysis.cost.fusion import is_library_call
 from fxpasses.analysis.cost.memory import peak_bytes
 from fxpasses.analysis.cost.op_costs import Costs
@@ -46,10 +47,13 @@ from .write_backs import protect_sources, split, write_backs_in
 class OverlapTransfers(Pass):
     """Runs copies on a stream of their own, beside the work that does not need them.
 
-    At most `max_prefetch_bytes` of uploads are started ahead of their use. A graph that the cost
-    model expects to gain nothing, or to lose if its rates are off, is left as it is, unless
-    `always_overlap` is set.
-    `inputs_are_ready` promises that no download into a pinned input is still queued at the call.
+    A graph that the cost model expects to gain nothing, or to lose if its rates are off, is left as it is.
+
+    Args:
+        max_prefetch_bytes: The most that uploads may hold before they are used.
+        always_overlap: Overlap whatever the cost model says.
+        inputs_are_ready: Your promise that no download into a pinned input is still queued at the call.
+        profile: The cost model's rates, a card's name or a calibration's file. By default, the GPU's own.
 
     >>> import torch
     >>> from fxpasses.passes import LowerTransfers
@@ -68,7 +72,7 @@ class OverlapTransfers(Pass):
     max_prefetch_bytes: int = 2**30
     always_overlap: bool = False
     inputs_are_ready: bool = False
-    profile: DeviceProfile = DeviceProfile()  # noqa: RUF009
+    profile: DeviceProfile | None = None
 
     stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
 
@@ -117,14 +121,14 @@ class OverlapTransfers(Pass):
             yield from self._overlap(graph)
 
     def _overlap(self, graph: fx.Graph) -> Iterator[Remark]:
-        costs = Costs(self.profile)
+        costs = Costs(self.profile or profile_for(graph))
         transfers = [transfer for transfer in transfers_in(graph) if Start.match(transfer.node)]
         before = steps_of(graph.nodes, costs)
         # An overlapped graph is not captured, so it must also beat the CUDA graphs that it gives up.
         before = as_cuda_graphs(before) if inductor_config.triton.cudagraphs else before
         arguments = {node: node.args for t in transfers for node in (t.node, t.wait) if node}
         overlapped = host_sync.OverlappedCopies(graph, transfers)
-        chunk = self.profile.staging_chunk_bytes
+        chunk = costs.profile.staging_chunk_bytes
         for transfer in transfers:
             Start.of(transfer.node).update(copy_stream=True, budget=self.max_prefetch_bytes, chunk=chunk)
         order = with_early_starts(with_late_waits(graph, costs), costs, self.max_prefetch_bytes)
@@ -162,12 +166,12 @@ class OverlapTransfers(Pass):
 
         def planned() -> list[Step]:
             steps = steps_of(order, costs)
-            return with_uploads_finished(steps, awaited, self.profile) if awaited else steps
+            return with_uploads_finished(steps, awaited, costs.profile) if awaited else steps
 
         after = planned()
         # That promise is of use only to a caller who queues one call behind another.
         outlook_of = functools.partial(
-            outlook, before, profile=self.profile, are_calls_queued=self.inputs_are_ready
+            outlook, before, profile=costs.profile, are_calls_queued=self.inputs_are_ready
         )
         pinned, pageable = (outlook_of(after, is_pageable=is_pageable) for is_pageable in (False, True))
         if pageable.may_lose and not pinned.may_lose:

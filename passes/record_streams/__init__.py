@@ -16,6 +16,7 @@ from fxpasses.analysis.graph.user_streams import (
     uses_streams,
 )
 from fxpasses.analysis.hazards.happens_before import HOST
+from fxpasses.analysis.hazards.hazard import Hazard
 from fxpasses.analysis.hazards.races import CrossStreamUse, Race, StreamAnalysis, describe
 from fxpasses.analysis.torch_internals import current_stream_index
 from fxpasses.passes.infra.base import Pass
@@ -29,7 +30,16 @@ from .switching import switch_streams
 
 
 class StreamRaceWarning(RuntimeWarning):
-    """The program's own stream code lacks a wait."""
+    """The program's own stream code lacks a wait. The compiled code has it, and `hazard` names both lines."""
+
+    def __init__(self, hazard: Hazard) -> None:
+        super().__init__(hazard)
+        self.hazard = hazard
+
+    def __str__(self) -> str:
+        return (
+            f"A wait is missing. fxpasses has added it, but uncompiled this code would race.\n{self.hazard}"
+        )
 
 
 @dataclass(frozen=True)
@@ -37,8 +47,11 @@ class RecordStreams(Pass):
     """Keeps a program's own stream code safe once it is compiled.
 
     A compiled graph frees a tensor at its last use, where eager often holds it longer. So a tensor
-    that another stream uses is held until that stream is joined, or else recorded on it. A missing
-    wait gets a warning, or with `insert_waits` the wait.
+    that another stream uses is held until that stream is joined, or else recorded on it. A wait
+    that is provably missing is added, with a warning.
+
+    Args:
+        insert_waits: Also add the waits that may be missing, and warn of none.
 
     >>> import torch, fxpasses
     >>> from fxpasses.testing import capture, op_names
@@ -72,22 +85,20 @@ class RecordStreams(Pass):
             yield from self._check(graph, stage)
 
     def _check(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
-        analysis = StreamAnalysis(graph, assume_repairs=self.insert_waits)
+        def is_repaired(race: Race) -> bool:
+            return race.is_proved or self.insert_waits
+
+        analysis = StreamAnalysis(graph, is_repaired=is_repaired)
         for race in analysis.races:
             assert race.second.node is not None
-            if self.insert_waits:
-                _insert_wait(race)
-                yield self.applied(race.second.node, f"added a wait for {describe(race.first.lane)}")
-            else:
-                yield self.declined(
-                    race.second.node, f"{'a' if race.is_proved else 'a possible'} {race.hazard}"
-                )
-                if race.is_proved:
-                    advice = "RecordStreams(insert_waits=True) or the option fxpasses.insert_waits adds it."
-                    warnings.warn(
-                        f"A wait is missing. {advice}\n{race.hazard}", StreamRaceWarning, stacklevel=1
-                    )
-        if self.insert_waits and analysis.races:
+            if not is_repaired(race):
+                yield self.declined(race.second.node, f"a possible {race.hazard}")
+                continue
+            _insert_wait(race)
+            yield self.applied(race.second.node, f"added a wait for {describe(race.first.lane)}")
+            if not self.insert_waits:
+                warnings.warn(StreamRaceWarning(race.hazard), stacklevel=1)
+        if any(map(is_repaired, analysis.races)):
             analysis = StreamAnalysis(graph)
         uses = [
             each
@@ -107,7 +118,7 @@ class RecordStreams(Pass):
     def _enforce(self, graph: fx.Graph, repair: bool) -> Iterator[Remark]:
         has_late_write_back = program_order.restore_program_order(graph)
         # The program had none of these races: they come from making its in-place ops functional.
-        races = StreamAnalysis(graph, assume_repairs=True).races if repair else []
+        races = StreamAnalysis(graph, is_repaired=lambda race: True).races if repair else []
         for race in races:
             _insert_wait(race)
         if races or has_late_write_back or is_backward(graph):

@@ -61,6 +61,28 @@ def test_each_spelling_gets_one_check_that_can_fail(name):
 
 
 @pytest.mark.parametrize(
+    ("use", "is_handled"),
+    [
+        ("age.clamp(min=0)", True),
+        ("(age - 1).float().relu()", True),
+        ("torch.maximum(age, torch.zeros_like(age))", True),
+        ("torch.where(age < 0, 0, age)", True),
+        ("age.masked_fill(prev[ids] > it, 0)", True),
+        ("age * (prev.max() <= it)", True),
+        ("(0.9 ** age[:, None]).clamp(max=1)", True),
+        ("age % 256", True),
+        ("age.clamp(max=100)", False),
+        ("age > 100", False),
+        ("torch.where(prev[ids] == 0, 1, age)", False),
+        ("(0.9**age * ids).relu()", False),
+    ],
+)
+def test_a_program_that_handles_a_reset_itself_gets_no_check(use, is_handled):
+    step = program("it += 1", "age = it - prev[ids]", f"age = {use}", "prev[ids] = it")
+    assert checked(step, stamp=7 if is_handled else 5) == (not is_handled)
+
+
+@pytest.mark.parametrize(
     ("decay", "stored"),
     [
         ("0.9 ** age[:, None]", "pow"),

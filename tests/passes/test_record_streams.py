@@ -106,16 +106,17 @@ def test_records_that_do_nothing_are_reported(gpu):
     assert remarks[1].line.code == "a.record_stream(side)"
 
 
-def test_a_missing_wait_warns_with_both_lines_and_stays(gpu):
+def test_a_missing_wait_is_added_with_a_warning_that_has_both_lines(gpu):
     args = arguments()
     with pytest.warns(StreamRaceWarning, match=r"(?s)a = x @ w.*b = a\.sin\(\)"):
         program = fxpasses.emit(missing_wait, *args)
     program(*args)
-    assert [hazard.kind for hazard in gpu.hazards] == ["race"]
+    assert gpu.hazards == []
+    assert [hazard.kind for hazard in fxpasses.explain(missing_wait, *args).hazards] == ["race"]
 
 
 @pytest.mark.filterwarnings("error::fxpasses.passes.StreamRaceWarning")
-def test_a_missing_wait_is_inserted_on_request(gpu):
+def test_a_missing_wait_is_added_silently_on_request(gpu):
     args = arguments()
     fxpasses.emit(missing_wait, *args, options={"fxpasses.insert_waits": True})(*args)
     assert gpu.hazards == []

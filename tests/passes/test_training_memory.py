@@ -46,30 +46,77 @@ def saved_by(run, *args):
         return run(*args), saved
 
 
-@pytest.mark.parametrize("options", [None, OVERLAPPED], ids=["in-order", "overlapped"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_backward_uploads_each_weight_again_in_its_own_order(gpu, options, dtype):
-    x = batch()
-    shapes = [(9, WIDTH), (10, 9), (11, 10)]
-    weights = [torch.randn(shape, dtype=dtype).pin_memory() for shape in shapes]
-    (expected,) = torch.autograd.grad(streamed(x, weights), x)
-    loss, saved = saved_by(fxpasses.emit(streamed, x, weights, options=options), x, weights)
-    assert not any(tensor.is_cuda and len(tensor) != ROWS for tensor in saved)
+def host_weights(dtype=torch.float32):
+    shapes = [(64, WIDTH), (65, 64), (66, 65)]
+    return [nn.Parameter(torch.randn(shape, dtype=dtype).pin_memory() / 8, False) for shape in shapes]
+
+
+def uploads_in_backward(gpu, loss):
     first = len(gpu.copies)
     loss.backward()
-    assert [copy.nbytes for copy in gpu.copies[first:]] == [weight.nbytes for weight in reversed(weights)]
+    return [copy.nbytes for copy in gpu.copies[first:]]
+
+
+# Room for the activations, and for no weight.
+TIGHT = {"fxpasses.max_activation_bytes": 8000}
+
+
+@pytest.mark.parametrize("options", [{}, OVERLAPPED], ids=["in-order", "overlapped"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_under_a_budget_backward_uploads_each_weight_again_in_its_own_order(gpu, options, dtype):
+    x, weights = batch(), host_weights(dtype)
+    (expected,) = torch.autograd.grad(streamed(x, weights), x)
+    loss, saved = saved_by(fxpasses.emit(streamed, x, weights, options=options | TIGHT), x, weights)
+    assert not any(tensor.is_cuda and tensor.dim() and len(tensor) != ROWS for tensor in saved)
+    assert uploads_in_backward(gpu, loss)[:3] == [weight.nbytes for weight in reversed(weights)]
     for weight in weights:
         weight.zero_()
     torch.testing.assert_close(x.grad, expected, rtol=1e-4, atol=1e-4)
     assert gpu.hazards == []
 
 
-def test_a_host_weight_that_changes_before_backward_raises(gpu):
-    x, weights = batch(), [torch.randn(WIDTH, WIDTH)]
-    loss = fxpasses.emit(streamed, x, weights)(x, weights)
+@pytest.mark.parametrize("options", [{}, {"fxpasses.max_activation_bytes": "1MiB"}])
+def test_weights_that_fit_are_kept_and_may_change_before_backward(gpu, options):
+    x, weights = batch(), host_weights()
+    (expected,) = torch.autograd.grad(streamed(x, weights), x)
+    loss = fxpasses.emit(streamed, x, weights, options=options)(x, weights)
     weights[0].add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    assert uploads_in_backward(gpu, loss) == []
+    torch.testing.assert_close(x.grad, expected)
+
+
+def test_only_the_weights_that_the_gpu_has_no_room_for_are_uploaded_again(gpu, monkeypatch):
+    monkeypatch.setattr("fxpasses.passes.repeat_uploads._free_bytes", lambda device: 40_000)
+    x, weights = batch(), host_weights()
+    loss = fxpasses.emit(streamed, x, weights)(x, weights)
+    assert uploads_in_backward(gpu, loss)[:2] == [weights[1].nbytes, weights[0].nbytes]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda weight: weight.add_(1), "modified by an inplace operation"),
+        (lambda weight: weight.data[3, 3].add_(1e-3), "has changed between forward and backward"),
+        (lambda weight: weight.data.copy_(weight.roll(1, 0)), "has changed between forward and backward"),
+    ],
+)
+def test_a_weight_that_changes_before_it_is_uploaded_again_raises(gpu, change, cause):
+    x, weights = batch(), host_weights()
+    loss = fxpasses.emit(streamed, x, weights, options=TIGHT)(x, weights)
+    change(weights[1])
+    with pytest.raises(RuntimeError, match=cause):
         loss.backward()
+    assert x.grad is None
+
+
+@pytest.mark.parametrize("options", [{}, TIGHT])
+def test_a_plain_input_may_be_refilled_before_backward(gpu, options):
+    x, weights = batch(), [weight.detach() for weight in host_weights()]
+    (expected,) = torch.autograd.grad(streamed(x, weights), x)
+    loss = fxpasses.emit(streamed, x, weights, options=options)(x, weights)
+    weights[1].numpy()[:] = 0
+    loss.backward()
+    torch.testing.assert_close(x.grad, expected)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fxpasses.passes import TorchSupportWarning
+from fxpasses.passes.inductor import patches
 from fxpasses.passes.infra import torch_support
 
 pytestmark = pytest.mark.inductor
@@ -61,3 +62,16 @@ def test_patch_releases_and_local_builds_count_as_their_release(monkeypatch, ver
         warnings.simplefilter("always")
         assert torch_support.missing_hook.__wrapped__() is None
     assert sum(w.category is TorchSupportWarning for w in caught) == count
+
+
+def test_only_a_method_that_is_checked_for_can_be_wrapped():
+    from torch._inductor.graph import GraphLowering
+
+    graph = object.__new__(GraphLowering)
+    patches.wrap_method(graph, "finalize", lambda graph, finalize: "wrapped")
+    assert (
+        graph.finalize() == "wrapped"
+        and "finalize" in torch_support.HOOKS["torch._inductor.graph:GraphLowering"]
+    )
+    with pytest.raises(ValueError, match="WRAPPED_METHODS"):
+        patches.wrap_method(graph, "run_node", print)

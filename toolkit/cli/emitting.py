@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fxpasses.analysis import DeviceProfile
-from fxpasses.analysis.cost.cards import DEFAULT_CARD
+from fxpasses.analysis.cost.devices import card_with
 from fxpasses.analysis.graph.source_lines import is_torch_file
 from fxpasses.analysis.torch_internals import tree_leaves, tree_map_only
 from fxpasses.emit.program import Program, emit
@@ -84,7 +84,10 @@ def emit_and_report(
             )
             _step(3, "compiling with fxpasses")
             program = emit(model, *args, options=options, **settings)
-            _show(stock, program, DeviceProfile.load(options.get("fxpasses.profile", DEFAULT_CARD)))
+            given = options.get("fxpasses.profile")
+            _show(
+                stock, program, DeviceProfile.load(given) if given else DeviceProfile.of_card(card_with(card))
+            )
             _step(4, "compiling the kernels to PTX and cubins")
             with writing(folder):
                 print(f"      wrote {len(program.save(folder))} files to {folder}")

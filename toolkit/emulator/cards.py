@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from fxpasses.analysis.cost import cards
 from fxpasses.analysis.cost.cards import CARD_NAMES, card_named, load_card
 
 
@@ -37,8 +38,7 @@ class Card:
         return 10 * self.major + self.minor
 
 
-def _properties_of(name_or_path: str | os.PathLike[str]) -> Card:
-    card = load_card(name_or_path)
+def properties_of(card: cards.Card) -> Card:
     return Card(
         card.name,
         card.capability // 10,
@@ -52,11 +52,11 @@ def _properties_of(name_or_path: str | os.PathLike[str]) -> Card:
 
 
 CARDS = {
-    "sm_80": _properties_of("a100"),
-    "sm_90": _properties_of("h100"),
+    "sm_80": properties_of(load_card("a100")),
+    "sm_90": properties_of(load_card("h100")),
     "sm_100": Card("NVIDIA B200", 10, 148, 180 << 30, 126 << 20, 228 << 10),
-    "sm_86": _properties_of("rtx3090"),
-    "sm_89": _properties_of("rtx4090"),
+    "sm_86": properties_of(load_card("rtx3090")),
+    "sm_89": properties_of(load_card("rtx4090")),
 }
 ARCH_NAMES = (*CARDS, *CARD_NAMES)
 
@@ -67,7 +67,7 @@ def card_for(arch: str | os.PathLike[str]) -> Card:
     if key in CARDS:
         return CARDS[key]
     if card_named(arch) or Path(str(arch)).expanduser().is_file():
-        return _properties_of(arch)
+        return properties_of(load_card(arch))
     raise ValueError(
         f"unknown arch {arch!r}; the valid ones are {', '.join(ARCH_NAMES)}, or a device profile"
     )

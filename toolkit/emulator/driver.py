@@ -39,6 +39,9 @@ class VirtualDriver(Driver):
         self._machine.allocate(memory, device.index)
         return memory.untyped_storage()
 
+    def free_bytes(self, device: torch.device) -> int:
+        return torch.cuda.mem_get_info(device)[0]
+
     def is_capturing(self) -> bool:
         return False
 

@@ -13,14 +13,15 @@ from torch import fx
 
 from fxpasses.analysis import DeviceProfile, Hazard
 from fxpasses.analysis.cost.cards import CARD_NAMES, load_card
+from fxpasses.analysis.cost.devices import card_with
 from fxpasses.analysis.graph.nodes import is_backward
 from fxpasses.analysis.hazards.races import StreamAnalysis
-from fxpasses.emulator.cards import CARDS, Card, card_for
+from fxpasses.emulator.cards import CARDS, Card, card_for, properties_of
 from fxpasses.passes import OverlapTransfers, Remark
 from fxpasses.pipeline import Pipeline
 from fxpasses.tracing.recording import Recording
 from fxpasses.tracing.torch_frames import GRAPH_BREAK, break_after, run_in_parts
-from fxpasses.tracing.torch_target import compiling_for_a_gpu
+from fxpasses.tracing.torch_target import compiling_for_a_gpu, has_real_gpu
 from fxpasses.tracing.torch_tracing import Traced
 from fxpasses.views.schedule import format_bytes
 from fxpasses.virtual.opening import some_gpu
@@ -45,7 +46,11 @@ def assumed_card(passes: Pipeline, options: Mapping[str, Any]) -> AssumedCard:
     profiles = (
         profile for each in passes if isinstance(profile := getattr(each, "profile", None), DeviceProfile)
     )
-    profile = next(profiles, DeviceProfile())
+    if (profile := next(profiles, None)) is None:
+        if not has_real_gpu():
+            return AssumedCard(load_card().name, DeviceProfile(), CARDS["sm_90"])
+        card = card_with(torch.cuda.get_device_properties())
+        return AssumedCard(card.name, DeviceProfile.of_card(card), properties_of(card))
     files = [value for key, value in options.items() if key.strip().lower() == "fxpasses.profile"]
     names = [name for name in (*files, *CARD_NAMES) if isinstance(name, (str, os.PathLike))]
     if name := next((name for name in names if DeviceProfile.load(name) == profile), None):

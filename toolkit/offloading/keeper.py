@@ -34,8 +34,8 @@ _MAJOR_SHARE = 0.25
 
 def default_limit(device: torch.device, held_bytes: int = 0) -> int:
     """`held_bytes` are those that the model has on the GPU already."""
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int((torch.cuda.mem_get_info(device)[0] + unused + held_bytes) * _DEFAULT_SHARE_OF_FREE_MEMORY)
+    free = pool_of(device).runtime.driver.free_bytes(device)
+    return int((free + held_bytes) * _DEFAULT_SHARE_OF_FREE_MEMORY)
 
 
 def keeper_of(module: nn.Module) -> "Keeper | None":

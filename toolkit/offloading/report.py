@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import torch
 from torch import nn
 
+from fxpasses.analysis.cost.devices import profile_of
 from fxpasses.analysis.cost.profile import DeviceProfile
 from fxpasses.runtime.placement import Kind
 from fxpasses.runtime.weights import weight_of
@@ -123,8 +123,10 @@ class Placement:
 def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] | None = None) -> Placement:
     """Reports where an offloaded model's weights are, what a step sends, and any op that read in place.
 
-    `profile` gives the link's rate: a card's name such as `"rtx4090"`, or a file from `fxpasses calibrate`.
-    Left out, it is that of the GPU in use if fxpasses knows the card, and else an H100's.
+    Args:
+        model: A module that `offload` has been called on.
+        profile: For the link's rate: a card's name such as `"rtx4090"`, or a file from `fxpasses calibrate`.
+            By default, the GPU's own.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"placement takes an offloaded nn.Module, not a {type(model).__name__}")
@@ -135,9 +137,7 @@ def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] 
         keeper.place_if_changed()
     budget, device = keepers[0].budget, keepers[0].device
     if not isinstance(profile, DeviceProfile):
-        profile = (
-            DeviceProfile.load(profile) if profile else DeviceProfile.of(torch.cuda.get_device_name(device))
-        )
+        profile = DeviceProfile.load(profile) if profile else profile_of(device)
     return Placement(
         tuple(map(_placed, entries_of(model, device, budget.limit))),
         sum(keeper.budget.limit for keeper in keepers),

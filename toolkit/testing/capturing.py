@@ -10,10 +10,9 @@ from fxpasses.analysis.graph.nodes import STAGES, Stage, graph_of, op_name
 from fxpasses.hooks import HOOKS
 from fxpasses.passes.infra.switches import kebab_case
 from fxpasses.torch_compile import compile_with_inductor, outermost_graphs
+from fxpasses.tracing.torch_exported import callable_and_inputs
 from fxpasses.tracing.torch_target import compiling_for_a_gpu
 from fxpasses.tracing.torch_tracing import Stop, Traced
-
-from .torch_exported import callable_and_inputs
 
 
 def stage_named(text: str) -> Stage:
@@ -31,10 +30,15 @@ def capture(
     dynamic: bool | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> fx.GraphModule:
-    """The graph of `function(*args)` at "pre_grad", "joint" or "post_grad". Nothing is run.
+    """Returns the graph that a custom pass would get for `function(*args)`. Nothing is run.
 
-    The function may use CUDA with no GPU present. For training, "post_grad" is the forward graph.
-    An `ExportedProgram` brings its own example inputs and dynamic sizes.
+    Args:
+        function: A function or a module with no graph break, which may use CUDA with no GPU present. An
+            `ExportedProgram` brings its own example inputs and dynamic sizes.
+        args: The example arguments.
+        stage: "pre_grad", "joint" or "post_grad". For training, the last gives the forward graph.
+        dynamic: As for `torch.compile`.
+        kwargs: The example keyword arguments.
     """
     hook = HOOKS[stage_named(stage)]
     function, args, kwargs = callable_and_inputs(function, args, kwargs)

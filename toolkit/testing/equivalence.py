@@ -12,6 +12,7 @@ from fxpasses.analysis.graph.nodes import value_of
 from fxpasses.passes.infra.switches import config
 from fxpasses.pipeline import Pipeline
 from fxpasses.tracing.recording import Recording
+from fxpasses.tracing.torch_exported import callable_and_inputs
 from fxpasses.tracing.torch_target import compiling_for_a_gpu
 from fxpasses.tracing.torch_tracing import Backend, Traced
 from fxpasses.virtual.opening import some_gpu
@@ -19,7 +20,6 @@ from fxpasses.virtual.opening import some_gpu
 from .capturing import stage_named
 from .inputs import copies_of, other_sizes
 from .outcomes import first_difference, outcome_of
-from .torch_exported import callable_and_inputs
 from .watching import PassFailure, Watched, watched
 
 
@@ -37,11 +37,24 @@ def assert_equivalent(
     kwargs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    fires: bool | None = None,
 ) -> None:
     """Fails unless `function(*args)` behaves the same with the pass, or pipeline, as without it.
 
     It checks values, gradients, strides, input mutation, aliasing, guards, idempotence and hazards, on
     up to three shapes if sizes are dynamic. The graphs run op by op, on copies of their inputs.
+    It also fails if the compile never comes to the pass.
+
+    Args:
+        a_pass: A pass, a pipeline or a function of a graph.
+        function: A function or a module with no graph break, or an `ExportedProgram`.
+        args: The example arguments.
+        stage: The one stage at which to run the pass. By default, those that it declares.
+        dynamic: As for `torch.compile`.
+        kwargs: The example keyword arguments.
+        rtol: The relative tolerance, as for `torch.testing.assert_close`.
+        atol: The absolute tolerance.
+        fires: True fails if the pass changes no graph, and False if it changes one.
 
     >>> from fxpasses.passes import LowerTransfers
     >>> assert_equivalent(LowerTransfers(), lambda x: x.cuda().sin(), torch.randn(4), dynamic=True)
@@ -50,12 +63,20 @@ def assert_equivalent(
     function, args, kwargs = callable_and_inputs(function, args, kwargs)
     at = None if stage is None else stage_named(stage)
 
-    def failure(count: int | None) -> PassFailure | None:
-        return _failure(watched(a_pass, at)[:count], function, args, kwargs, dynamic, rtol=rtol, atol=atol)
+    def failure(passes: list[Watched]) -> PassFailure | None:
+        return _failure(passes, function, args, kwargs, dynamic, rtol=rtol, atol=atol)
 
-    if whole := failure(None):
+    if whole := failure(passes := watched(a_pass, at)):
         # Of several passes, the one to blame is the last of the fewest that fail.
-        raise next(filter(None, map(failure, range(1, len(watched(a_pass, at))))), whole)
+        fewer = (failure(watched(a_pass, at)[:count]) for count in range(1, len(passes)))
+        raise next(filter(None, fewer), whole)
+    if not any(each.runs for each in passes):
+        names = ", ".join(each.name for each in passes)
+        raise AssertionError(f"{names} never ran: compiling this function gave no graph at its stages")
+    fired = [each for each in passes if each.diffs]
+    if fires is not None and fires != bool(fired):
+        culprit = (fired or passes)[-1]
+        raise PassFailure(culprit, "firing", "it never fired" if fires else "it fired, and should not have")
 
 
 def call_up_to_the_graph(

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from fxpasses.pipeline import Foreign, Pipeline
+from fxpasses.tracing.torch_exported import callable_and_inputs
 from fxpasses.virtual.opening import some_gpu
 
 from .equivalence import assert_equivalent, call_up_to_the_graph
 from .inputs import copies_of
-from .torch_exported import callable_and_inputs
 from .torch_minifying import minified
 from .watching import PassFailure
 

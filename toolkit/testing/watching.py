@@ -8,6 +8,7 @@ from torch import fx
 
 from fxpasses.analysis.graph.nodes import Stage
 from fxpasses.passes import Pass, Remark
+from fxpasses.passes.infra.base import PartitionPass
 from fxpasses.pipeline import Foreign, Pipeline
 from fxpasses.views.listing import format_changes, rows_of
 
@@ -22,10 +23,12 @@ class PassFailure(AssertionError):
 
 
 @dataclass(frozen=True)
-class Watched(Pass):
+class Watched(PartitionPass):
     inner: Pass
     at: Stage | None
     diffs: list[str] = field(default_factory=list)
+    # The stage of each graph that it has been given.
+    runs: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -35,7 +38,23 @@ class Watched(Pass):
     def stages(self) -> tuple[Stage, ...]:  # type: ignore[override]
         return (self.at,) if self.at else self.inner.stages
 
+    @property
+    def is_wanted(self) -> bool:
+        return isinstance(self.inner, PartitionPass) and self.inner.is_wanted
+
+    def rewrite_both(
+        self, forward: fx.Graph, backward: fx.Graph, saved: dict[fx.Node, fx.Node]
+    ) -> Iterable[Remark]:
+        assert isinstance(self.inner, PartitionPass)
+        self.runs.append("partitioned")
+        before = rows_of(forward)
+        remarks = list(self.inner.rewrite_both(forward, backward, saved))
+        if (after := rows_of(forward)) != before:
+            self.diffs.append(f"What it did to a forward graph:\n{format_changes(before, after)}")
+        return remarks
+
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterable[Remark]:
+        self.runs.append(stage)
         before = rows_of(graph)
         remarks = list(self.inner.rewrite(graph, stage) or ())
         if (once := rows_of(graph)) != before:

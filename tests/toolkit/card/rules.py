@@ -65,6 +65,32 @@ def test_the_calls_that_hold_the_host_are_those_that_the_rules_name():
     assert not comparing.wrong, ", ".join(sorted(comparing.wrong))
 
 
+EDGES = {
+    **{
+        name: (name, lambda ones: (ones(0).long(),))
+        for name in ["tolist", "nonzero", "bincount", "to_sparse", "unique", "unique_consecutive", "where"]
+    },
+    "masked_select": ("masked_select", lambda ones: (ones(0), ones(0).bool())),
+    "repeat_interleave": ("repeat_interleave", lambda ones: (ones(0), ones(0).long())),
+    "allclose": ("allclose", lambda ones: (ones(0), ones(0))),
+    "equal, to itself": ("equal", lambda ones: (x := ones(4), x[:])),
+    "equal, to its transpose": ("equal", lambda ones: (x := ones(4, 4), x.t())),
+    "equal, to another": ("equal", lambda ones: (ones(4), ones(4))),
+    **{
+        f"matrix_exp of {shape}": ("matrix_exp", lambda ones, shape=shape: (ones(shape),))
+        for shape in [(0, 0), (1, 1), (3, 1, 1), (0, 2, 2), (2, 2)]
+    },
+}
+
+
+@pytest.mark.parametrize("case", EDGES)
+def test_the_rules_know_where_a_call_returns_early(case):
+    name, make = EDGES[case]
+    args = make(lambda *shape: torch.ones(*shape, device="cuda"))
+    _, has_waited = waits_in(lambda: (getattr(torch, name, None) or getattr(torch.Tensor, name))(*args))
+    assert has_waited == bool(hold_of(name, args, {}))
+
+
 INDEXING = {
     "a GPU mask": lambda d, h: ("getitem", (d, d > 0)),
     "host integers": lambda d, h: ("getitem", (d, torch.tensor([0, 1]))),
