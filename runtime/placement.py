@@ -1,6 +1,8 @@
 """Chooses which weights stay on the GPU, and the window for the others' uploads, to make a step shortest."""
 
+import bisect
 import enum
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +13,8 @@ _WINDOWS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6)
 _MOST_SIZES_KEPT = 6
 # The compute of a step that the link bounds, as a share of the time that its uploads take.
 _DECODE = 0.1
+# How much travels at a step's start, in units of the largest weight that travels.
+_LEAD = 0.75
 # A wider window is worth this much of a step, since real layers differ in their work for each byte.
 _TOLERANCE = 0.005
 
@@ -107,9 +111,13 @@ def _candidates(items: Sequence[Item], budget: int, least_window: int) -> Iterat
     for largest in sizes[:_MOST_SIZES_KEPT]:
         kept = small + [index for index in matrices if items[index].nbytes > largest]
         others = [index for index in matrices if items[index].nbytes <= largest]
+        # The first ones travel, so that the link has work while the host is still getting ahead.
+        leading = bisect.bisect(
+            [*itertools.accumulate(items[index].nbytes for index in others)], largest * _LEAD
+        )
         for window in (max(int(largest * factor), least_window) for factor in _WINDOWS):
             if (left := room - total(kept) - window) >= 0:
-                resident = fixed + kept + _spread(items, others, left)
+                resident = fixed + kept + _spread(items, others[leading:], left)
                 yield Plan(frozenset(resident), budget - total(resident))
     # For a budget in which not even the small ones can stay.
     if room < total(small) + max([*sizes[:1], least_window]):

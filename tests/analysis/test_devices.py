@@ -22,7 +22,7 @@ def test_an_unknown_gpu_gets_a_relatives_rates_scaled_by_its_properties():
 @pytest.mark.inductor
 def test_the_passes_weigh_a_graph_by_the_card_that_it_is_compiled_for(gpu):
     def reasons(**settings):
-        x, weight = torch.ones(8, 1024, device="cuda"), torch.ones(1024, 1024)
+        x, weight = torch.ones(4096, 1024, device="cuda"), torch.ones(1024, 1024)
         program = fxpasses.emit(lambda x, weight: x @ weight.cuda(), x, weight, **settings)
         return [each.message for each in program.remarks if each.pass_name == "overlap-transfers"]
 

@@ -103,21 +103,16 @@ def test_explain_takes_an_exported_program():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::fxpasses.passes.CounterWarning")
 def test_a_package_gets_no_op_of_ours_and_runs_without_fxpasses(tmp_path):
-    class Ages(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.step, self.stamps = (torch.nn.Buffer(torch.zeros(n, dtype=torch.long)) for n in ((), 4))
+    class Asserts(torch.nn.Module):
+        def forward(self, x):
+            torch._assert_async(x.sum() > 0)
+            return x + 1
 
-        def forward(self, rows):
-            ages = self.step.add_(1) - self.stamps[rows]
-            self.stamps[rows] = self.step
-            return ages
-
-    program, path = torch.export.export(Ages(), (torch.tensor([1, 2]),)), str(tmp_path / "ages.pt2")
+    program, path = torch.export.export(Asserts(), (torch.ones(2),)), str(tmp_path / "asserts.pt2")
     with fxpasses.register(), collected_remarks() as remarks:
         torch._inductor.aoti_compile_and_package(program, package_path=path)
-    assert any("an AOTInductor package cannot hold fxpasses::checked" in each.message for each in remarks)
-    code = f"import torch._inductor.codecache; print(torch._inductor.aoti_load_package({path!r})(torch.tensor([1, 2])))"
-    assert "tensor([1, 1])" in subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert any("an AOTInductor package cannot hold fxpasses::raise_if" in each.message for each in remarks)
+    package = f"torch._inductor.aoti_load_package({path!r})"
+    code = f"import torch._inductor.codecache; print({package}(torch.ones(2)))"
+    assert "tensor([2., 2.])" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -57,6 +57,7 @@ class Keeper:
         # Its weights are CPU tensors only because a file holds them so.
         self.awaits_arrival = False
         self._is_converting = False
+        self._has_just_checked = False
         self._modules: list[weakref.ref[nn.Module]] = []
         self._marks: list[int] | None = None
         # The storages that could not leave the GPU, each with the number of its views.
@@ -99,7 +100,12 @@ class Keeper:
         may_arrive = not torch.compiler.is_dynamo_compiling() and self.awaits_arrival
         if may_arrive and any(tensor.is_cuda for tensor in values_in(torch.Tensor, (args, kwargs))):
             self._arrive()
-        self.place_if_changed()
+        if torch.compiler.is_dynamo_compiling():
+            return self.place_if_changed()
+        # A part that the whole model has called need not look again, which would hold up the first upload.
+        if module is self.model or not self._has_just_checked:
+            self.place_if_changed()
+        self._has_just_checked = module is self.model
 
     def after_loading(self, model: nn.Module, incompatible_keys: Any) -> None:
         """With `assign=True`, the CPU tensors that an offloaded model has saved become its weights."""

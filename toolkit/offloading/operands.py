@@ -6,12 +6,14 @@ from typing import Any
 
 from fxpasses.analysis.torch_internals import OpOverload
 
+_LISTS = (list, tuple)
+
 
 def map_values(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
     """Applies the function to each value of that kind, in any nesting of lists, tuples and dicts."""
     if isinstance(value, kind):
         return function(value)
-    if type(value) in (list, tuple):
+    if type(value) in _LISTS:
         return type(value)([map_values(kind, function, member) for member in value])
     if isinstance(value, dict):
         return {name: map_values(kind, function, member) for name, member in value.items()}
@@ -19,8 +21,12 @@ def map_values(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def values_in(kind: type, value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_values(kind, found.append, value)
+    found = []
+    for member in value.values() if isinstance(value, dict) else value if type(value) in _LISTS else [value]:
+        if isinstance(member, kind):
+            found.append(member)
+        elif isinstance(member, dict) or type(member) in _LISTS:
+            found += values_in(kind, member)
     return found
 
 

@@ -31,7 +31,9 @@ def _has_kernel(op: Any, key: Any) -> bool:
 
 
 def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if any(each is not kind and is_traceable_wrapper_subclass_type(each) for each in types):
+    if len(types) > 1 and any(
+        each is not kind and is_traceable_wrapper_subclass_type(each) for each in types
+    ):
         return NotImplemented  # a quantized weight, say, first takes itself apart
     if _has_kernel(op, _COMPOSITE) and not _has_kernel(op, "CUDA"):
         # Such as `linear` under inference mode, where autograd is not there to take it apart.
@@ -41,9 +43,10 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
     if facts.is_view and op.namespace in ("aten", "prims") and isinstance(args[0], kind):
         views = op(args[0].plain, *map(unwrapped, args[1:]), **kwargs)
         return map_values(torch.Tensor, args[0].view_like, views)
-    tensors = values_in(torch.Tensor, (args, kwargs))
+    tensors = values_in(torch.Tensor, (*args, *kwargs.values()))
     places = written_arguments(op)
-    written = values_in(kind, [args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+    written = values_in(kind, targets) if targets else []
     if torch_traced.is_tracing(tensor for tensor in tensors if isinstance(tensor, kind)):
         return torch_traced.run(kind, op, facts, args, kwargs, written)
     if (shortcut := _SHORTCUTS.get(op)) and (result := shortcut(*args, **kwargs)) is not None:
@@ -87,7 +90,7 @@ class _Call:
             operands = [arg if at == 1 else self._mapped(arg) for at, arg in enumerate(args)]
         else:
             operands = self._mapped(list(args))
-        result = op(*operands, **self._mapped(kwargs))
+        result = op(*operands, **self._mapped(kwargs)) if kwargs else op(*operands)
         del operands
         # Only now, or the fence could lie in front of the write.
         for weight, stream in self._writes:
