@@ -117,8 +117,9 @@ def _candidates(items: Sequence[Item], budget: int, least_window: int) -> Iterat
         )
         for window in (max(int(largest * factor), least_window) for factor in _WINDOWS):
             if (left := room - total(kept) - window) >= 0:
-                resident = fixed + kept + _spread(items, others[leading:], left)
-                yield Plan(frozenset(resident), budget - total(resident))
+                for spread in (_spread, _spread_with_fillers):
+                    resident = fixed + kept + spread(items, others[leading:], left)
+                    yield Plan(frozenset(resident), budget - total(resident))
     # For a budget in which not even the small ones can stay.
     if room < total(small) + max([*sizes[:1], least_window]):
         window = max([*sizes[:1], least_window, *(items[index].nbytes for index in small)])
@@ -139,6 +140,17 @@ def _spread(items: Sequence[Item], choices: list[int], room: int) -> list[int]:
         else:
             passed_over.append(index)
     return kept + _filling(items, passed_over, room)
+
+
+def _spread_with_fillers(items: Sequence[Item], choices: list[int], room: int) -> list[int]:
+    """Has the middle sizes travel. They fit beside a large upload, so the window need not hold two."""
+    largest = max((items[index].nbytes for index in choices), default=0)
+    kept: list[int] = []
+    # Each upload costs the host the same, so the least ones stay.
+    for low, high in ((0, 1 / 8), (1 / 2, 1), (1 / 8, 1 / 2)):
+        chosen = _spread(items, [at for at in choices if low < items[at].nbytes / largest <= high], room)
+        kept, room = kept + chosen, room - sum(items[index].nbytes for index in chosen)
+    return kept
 
 
 def _filling(items: Sequence[Item], choices: list[int], room: int) -> list[int]:
