@@ -48,8 +48,10 @@ class Driver:
 
     def unpin(self, pages: torch.Tensor, device: torch.device) -> None:
         """Waits for all the device's work, since a kernel on any stream may have the address, and unpins."""
-        torch.accelerator.synchronize(device.index)
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(pages.data_ptr()))
+        try:
+            torch.accelerator.synchronize(device.index)
+        finally:  # after some kernel's error too, since the pages are about to be freed
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(pages.data_ptr()))
 
     def device_address(self, pages: torch.Tensor, device: torch.device) -> int | None:
         """Where the GPU sees pinned memory, which under WSL is not where the host does. None if it cannot."""

@@ -105,7 +105,9 @@ def op_faults(most, part, parts):
         variants[f"{name} in place"] = op.inplace_variant, False
         variants[f"{name} in inference mode"] = torch.inference_mode()(op.op), False
         for sample, (label, (function, is_trained)) in itertools.product(samples, variants.items()):
-            if function is not None and is_trained is not None:
+            # Such a call grows its input, and reads memory that nothing has written.
+            grows = label.endswith("in place") and sample.broadcasts_input
+            if function is not None and is_trained is not None and not grows:
                 places = on_the_gpu, lambda memory, like: offloaded(memory, like, budget)
                 run = functools.partial(outcome_of_op, function, sample, is_trained=is_trained)
                 yield label, compare(*(functools.partial(run, place=place) for place in places))

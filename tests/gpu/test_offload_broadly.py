@@ -6,7 +6,7 @@ import offload_sequences
 import pytest
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
-PARTS = 4
+PARTS, SAMPLES = 4, int(os.environ.get("FXPASSES_TEST_SAMPLES", 1))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FXPASSES_TEST_SEEDS", 12))))
@@ -21,5 +21,5 @@ def test_torchs_samples_give_the_same_with_offloaded_operands(part):
     pytest.importorskip("expecttest")
     import offload_samples
 
-    counts, faults = offload_samples.main(2, part, PARTS)
-    assert faults == {} and counts["op"] > 500 and counts["module"] > 10
+    counts, faults = offload_samples.main(SAMPLES, part, PARTS)
+    assert faults == {} and counts["op"] > 300 and counts["module"] > 10

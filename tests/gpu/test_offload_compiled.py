@@ -153,6 +153,13 @@ def test_a_compiled_model_is_under_its_budget_again_after_a_change():
     assert sum(map(is_in_host_memory, model.parameters())) >= 3
 
 
+def test_a_pointwise_op_on_a_weight_compiles_with_dynamic_sizes():
+    resident, model = resident_and_offloaded(layers(3), 0.7)
+    scaled = torch.compile(lambda x, model: x[:, None] * model[0][0].weight, backend="fxpasses", dynamic=True)
+    x = batch()
+    torch.testing.assert_close(scaled(x, model), x[:, None] * resident[0][0].weight)
+
+
 def test_export_gives_the_same_values():
     resident, model = resident_and_offloaded(layers(3), 0.7)
     x = batch()

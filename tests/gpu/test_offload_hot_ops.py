@@ -103,4 +103,6 @@ def test_no_op_reads_a_weight_in_place_more_than_once(name):
     if (result := run(model.train())).requires_grad:
         result.sum().backward()
     report = fxpasses.placement(model)
-    assert report.step_bytes and set(report.reads_in_place) <= ONCE
+    matrices = {name for name, weight in model.named_parameters() if sum(n > 1 for n in weight.shape) > 1}
+    readers = {op for op, counts in report.reads_in_place.items() if matrices & counts.keys()}
+    assert report.step_bytes and readers <= ONCE

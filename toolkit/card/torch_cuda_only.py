@@ -145,6 +145,11 @@ def _rms_norm_backward(
     return grad_input, (grad_out * normalized).sum_to_size(*normalized_shape)
 
 
+def _histogram(self: Tensor, **bins_and_range: Any) -> Tensor:
+    """The CPU's kernel takes no integers."""
+    return aten.histc.default(self if self.is_floating_point() else self.double(), **bins_and_range)
+
+
 def _with_out_dtype(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda out_dtype, **arguments: op(**arguments)
 
@@ -161,6 +166,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten::_thnn_fused_gru_cell": _gru_cell,
     "aten::_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "aten::_embedding_bag": _embedding_bag,
+    "aten::histc": _histogram,
     "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::log_sigmoid_backward": lambda grad_output, self, buffer: grad_output * (-self).sigmoid(),
     "aten::mm.dtype": _with_out_dtype(aten.mm.default),

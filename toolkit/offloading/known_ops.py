@@ -76,11 +76,14 @@ class OpFacts:
         listed = next((access for names, access in accesses if names.fullmatch(name)), None)
         self.is_listed = is_once or listed is not None
         is_trusted = op.namespace == "aten" and not _KEEPS_OR_WRITES.fullmatch(name)
+        # Batch norm writes only vectors. Its input is a weight where convolutions are standardized.
+        self.only_reads_matrices = op.namespace == "aten" and "batch_norm" in name
         self.access = listed or (ONCE if is_once else PART if is_trusted else UNKNOWN)
 
     def access_for(self, operands: list[torch.Tensor]) -> str:
         """A pointwise op reads an operand many times if it broadcasts it."""
         if self.is_pointwise:
-            shapes = {operand.shape for operand in operands if operand.dim()}
+            # By their text, since symbolic sizes have no hash, and comparing them would add guards.
+            shapes = {str(operand.shape) for operand in operands if operand.dim()}
             return REPEATED if len(shapes) > 1 else ONCE
         return self.access

@@ -123,21 +123,23 @@ class _Call:
             return tensor
         if (weight := weight_of(plain)) is None:
             operand = plain
+        elif self._facts.only_reads_matrices and plain.dim() > 1 and not self._written:
+            operand = self._for_reading(plain, weight, REPEATED)
         elif self._access == UNKNOWN or weight in self._written_weights:
             operand = self._for_writing(plain, weight)
         else:
-            operand = self._for_reading(plain, weight)
+            operand = self._for_reading(plain, weight, self._access)
         if any(tensor is each for each in self._written):
             self._originals[id(operand)] = tensor
         return operand
 
-    def _for_reading(self, plain: torch.Tensor, weight: Weight) -> torch.Tensor:
+    def _for_reading(self, plain: torch.Tensor, weight: Weight, access: str) -> torch.Tensor:
         self._budget, self._device = weight.budget, plain.device
-        if self._access == NOTHING:
+        if access == NOTHING:
             if self._facts.name == "record_stream":
                 weight.streams = None
             return plain
-        operand = weight_access.for_reading(plain, weight, self._access)
+        operand = weight_access.for_reading(plain, weight, access)
         if operand is plain:
             weight.note_read_in_place(self._facts.name, is_expected=self._facts.is_listed)
         self._has_uploads |= operand is not plain
