@@ -10,13 +10,17 @@ BIN := $(VENV)/bin
 # torch imports several times slower without its bytecode cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs benchmark models gpu-check gpu-rehearsal install
+.PHONY: demo test card-test lint docs benchmark models gpu-check gpu-rehearsal install
 
 demo: install
 	$(BIN)/python -m benchmarks.demo
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
+
+# The tests that need a GPU, on the simulated card.
+card-test: install
+	$(BIN)/python -m fxpasses simulate -m pytest -n 2 --dist worksteal tests/gpu $(TESTS)
 
 # The linters cannot follow the editable install of the four source folders, so they read a built copy.
 lint: install

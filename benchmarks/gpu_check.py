@@ -31,10 +31,8 @@ from .worker import WORKLOADS
 
 # The first takes minutes to compile, and the second needs the network.
 NAMES = [name for name in WORKLOADS if name not in ("feature-ingest", "distilgpt2")]
-# The rehearsal leaves these out: at tiny sizes each is much the same as another workload or a test.
-VARIATIONS = (
-    "-bound", "-async", "-pageable", "-custom-op", "-eager", "-prefill", "-llama", "-activations", "-long",
-)  # fmt: skip
+# One of each kind is enough to rehearse the command.
+REHEARSED = ["streamed-weights", "offload-decode", "training-loop", "feature-ingest-64", "input-pipeline"]
 # Shares of the whole time.
 TESTS_SHARE, CALIBRATION_SHARE, WORKLOAD_SHARE = 0.45, 0.1, 0.25
 
@@ -159,7 +157,7 @@ def main() -> int:
         report.add("tests", run_tests(seconds * TESTS_SHARE))
         card = card_to_compare(torch.cuda.get_device_name(), calibration)
         limits = {"seconds_each": seconds * WORKLOAD_SHARE, "deadline": deadline}
-        names = [name for name in NAMES if not (args.small and name.endswith(VARIATIONS))]
+        names = REHEARSED if args.small else NAMES
         run_benchmarks(report, names, card, is_small=args.small, **limits)
     print_comparison(report)
     parts = report.sections

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,11 @@ def _parameters(function: Any) -> str:
 
 
 def _description(value: Any) -> str:
-    """Its examples are left to the other pages."""
-    return (inspect.getdoc(value) or "").partition(">>>")[0].strip()
+    """Its arguments become a list, and its examples are left to the other pages."""
+    text = (inspect.getdoc(value) or "").partition(">>>")[0].strip()
+    prose, *listed = re.split(r"^(?:Args|Attributes):\n", text, flags=re.MULTILINE)
+    entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", "".join(listed), re.MULTILINE)
+    return prose + "\n".join(f"- `{name}`: {' '.join(meaning.split())}" for name, meaning in entries)
 
 
 def _members(kind: type) -> Iterator[str]:
@@ -46,7 +50,8 @@ def _entry(name: str, value: Any) -> str:
     has_signature = inspect.isfunction(value) or dataclasses.is_dataclass(value) or name == "Pipeline"
     is_plain_class = inspect.isclass(value) and not hasattr(value, "rewrite") and not issubclass(value, tuple)
     members = "\n".join(_members(value)) if is_plain_class or name == "Pass" else ""
-    title = f"### `{name}{_parameters(value) if has_signature else ''}`"
+    is_a_record = "\nAttributes:" in (inspect.getdoc(value) or "")
+    title = f"### `{name}{_parameters(value) if has_signature and not is_a_record else ''}`"
     return "\n\n".join(filter(None, [title, _description(value), members]))
 
 

@@ -40,9 +40,10 @@ class _Storage:
 
 @dataclass(frozen=True)
 class OffloadActivations(PartitionPass):
-    """Downloads saved tensors beside forward, until a graph keeps `max_activation_bytes` of them at most.
+    """Downloads tensors that forward saves, and has backward upload each again just before its first use.
 
-    Backward uploads each again just before its first use. With no budget, the pass does nothing.
+    Args:
+        max_activation_bytes: The most that a graph may keep on the GPU. With None, the pass does nothing.
 
     >>> import fxpasses
     >>> def layers(x, w): return (x @ w).sin() @ w

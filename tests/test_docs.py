@@ -1,3 +1,5 @@
+import dataclasses
+import inspect
 import re
 import runpy
 import subprocess
@@ -7,29 +9,47 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
 EXAMPLES = {
     f"{page.stem}-{number}": code
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    for number, code in enumerate(re.findall(r"```python\n(import .*?)```", page.read_text(), re.DOTALL))
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
-FIRST_EXAMPLE = EXAMPLES.pop("README-0")
+# These need a GPU. The quick start's sizes are real ones, so the card only times it.
+ON_THE_CARD = {"README-0": [], "README-1": [], "quick-start-0": ["--time"]}
+PRINTED = {"README-0": "Paris", "quick-start-0": "runs beside"}
 
 
-@pytest.mark.download
 @pytest.mark.slow
-def test_the_readmes_first_example_runs_on_the_card(tmp_path):
-    (script := tmp_path / "example.py").write_text(FIRST_EXAMPLE)
-    done = subprocess.run(
-        [sys.executable, "-m", "fxpasses", "simulate", script], capture_output=True, text=True
-    )
-    assert "Paris" in done.stdout and "A step sends" in done.stdout, done.stdout + done.stderr
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.download] * ("from_pretrained" in EXAMPLES[name]))
+        for name in ON_THE_CARD
+    ],
+)
+def test_the_example_runs_on_the_card(name, tmp_path):
+    (script := tmp_path / "example.py").write_text(EXAMPLES[name])
+    command = [sys.executable, "-m", "fxpasses", "simulate", *ON_THE_CARD[name], script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and PRINTED.get(name, "") in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in ON_THE_CARD])
 def test_the_example_runs(name, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
     assert "fxpasses" in runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], anchor
 
 
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
@@ -39,6 +59,15 @@ def test_every_exported_name_has_a_docstring_of_its_own():
     for _, name, value in REFERENCE["exported"]():
         # A dataclass with none gets its signature for one.
         assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+
+
+def test_every_argument_is_explained():
+    for _, name, value in REFERENCE["exported"]():
+        if inspect.isfunction(value) or (inspect.isclass(value) and dataclasses.is_dataclass(value)):
+            arguments = [each for each in inspect.signature(value).parameters if not each.startswith("_")]
+            assert [
+                each for each in arguments if not re.search(rf"`{each}`| {each}:", value.__doc__)
+            ] == [], name
 
 
 def test_the_reference_is_up_to_date():

@@ -78,7 +78,7 @@ def partitioner_setting(
 
 
 class Registration:
-    """What `register` gives. Call `remove()`, or use it as a context manager."""
+    """The handle that `register` returns. Call `remove()`, or use it as a context manager."""
 
     def __init__(self, hooks: dict[str, _Hook]) -> None:
         self._hooks = hooks

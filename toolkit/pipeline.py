@@ -74,7 +74,7 @@ class Pipeline(CustomGraphPass):
             return [remark for each in self if each.stages for remark in each(graph)]
         with graph_and_stage(graph, stage, self) as (bare, stage):
             for each in self._left_out(stage):
-                each.warn_of_stage(stage)
+                each._warn_of_stage(stage)
             return [remark for each in self if stage in each.stages for remark in each.apply(bare, stage)]
 
     def _left_out(self, stage: Stage) -> list[Pass]:
@@ -114,7 +114,7 @@ def as_pipeline(passes: Passes | None) -> Pipeline:
 
 
 def default_pipeline() -> Pipeline:
-    """All the passes, in their order and with their default options."""
+    """Returns a pipeline of all the passes, in their order and with their default options."""
     return Pipeline(
         [
             PropagateStrides(),

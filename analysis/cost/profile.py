@@ -25,7 +25,30 @@ _CARDS_TOO = ("pageable_bytes_per_second", "kernel_latency")
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """Times are in seconds. The card's rates default to the H100's, and the host's times to estimates."""
+    """The rates and times by which the cost model plans. The defaults are an H100's, on an estimated host.
+
+    Times are in seconds. Those that end in `_time` are the host's.
+
+    Attributes:
+        link_bytes_per_second: The rate of a pinned copy.
+        memory_bytes_per_second: The rate of the GPU's memory.
+        half_flops: The rate of a 16-bit matmul.
+        tf32_flops: That of a float32 matmul with TF32.
+        float_flops: That of one without.
+        copy_latency: What each copy takes besides its bytes.
+        launch_time: To queue one library call or one plain copy, and to allocate its result.
+        copy_stream_time: To start one copy on a copy stream, and to wait for it.
+        packing_time: To pack and unpack a group of tensors.
+        packed_tensor_time: Added to that for each tensor.
+        packed_bytes_per_second: The rate of packing.
+        staging_chunk_bytes: A larger pageable upload goes through pinned chunks of this size. 0 means never.
+        pageable_bytes_per_second: The rate of a pageable copy.
+        kernel_latency: What each kernel takes besides its work.
+        entry_time: To enter and leave a compiled function.
+        input_time: To check each of its inputs.
+        triton_launch_time: As `launch_time`, for a kernel that Inductor has written.
+        chunked_bytes_per_second: The rate of a pageable upload through chunks.
+    """
 
     link_bytes_per_second: float = _DEFAULT.link_bytes_per_second
     memory_bytes_per_second: float = _DEFAULT.memory_bytes_per_second
@@ -33,24 +56,17 @@ class DeviceProfile:
     tf32_flops: float = _DEFAULT.tf32_flops
     float_flops: float = _DEFAULT.float_flops
     copy_latency: float = _DEFAULT.copy_latency
-    # The host's time to queue one library call or one plain copy, and to allocate its result.
     launch_time: float = 8e-6
-    # The host's time in the start and the wait of one copy on a copy stream.
     copy_stream_time: float = 45e-6
-    # The host's time to pack and unpack a group, then for each tensor in it, then its rate.
     packing_time: float = 100e-6
     packed_tensor_time: float = 1.2e-6
     packed_bytes_per_second: float = 6e9
-    # A larger pageable upload goes through pinned chunks of this size. 0 leaves it to the driver.
     staging_chunk_bytes: int = 0
     pageable_bytes_per_second: float = _DEFAULT.pageable_bytes_per_second
     kernel_latency: float = _DEFAULT.kernel_latency
-    # The host's time to enter and leave a compiled function, then to check each input.
     entry_time: float = 60e-6
     input_time: float = 1e-6
-    # As `launch_time`, for a kernel that Inductor has written.
     triton_launch_time: float = 12e-6
-    # Of a pageable upload through chunks of `staging_chunk_bytes`.
     chunked_bytes_per_second: float = _DEFAULT.pageable_bytes_per_second
 
     def __post_init__(self) -> None:
@@ -65,7 +81,7 @@ class DeviceProfile:
         return self.packing_time + tensors * self.packed_tensor_time + nbytes / self.packed_bytes_per_second
 
     def save(self, path: str | os.PathLike[str], card: Mapping[str, Any] | None = None) -> None:
-        """`card` holds further figures, which only the simulated card and `--arch` read."""
+        """Writes the profile to `path`. `card` holds further figures, for the simulated card and `--arch`."""
         figures = {"format": FORMAT} | dataclasses.asdict(self) | ({"card": card} if card else {})
         Path(path).write_text(json.dumps(figures, indent=1) + "\n")
 
@@ -76,7 +92,7 @@ class DeviceProfile:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "DeviceProfile":
-        """From a file, or by a card's name such as "a100". A figure that is lacking keeps its default."""
+        """Reads a profile from a file, or takes that of a card such as "a100". Lacking figures default."""
         if card := card_named(path):
             return cls.of_card(card)
         try:

@@ -17,7 +17,12 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 @dataclass(frozen=True)
 class SourceLine:
-    """One line of the user's code."""
+    """One line of the user's code.
+
+    Attributes:
+        filename: The path of its file.
+        lineno: Its number, from 1.
+    """
 
     filename: str
     lineno: int
@@ -36,7 +41,7 @@ class SourceLine:
 
     @property
     def place(self) -> str:
-        """A notebook's cell goes by its number, since its file is a temporary one."""
+        """The file and the number, as text. A notebook's cell goes by its own number."""
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         cell = shell.compile.format_code_name(self.filename) if shell else None
         return f"{cell[1] if cell else self.filename}:{self.lineno}"

@@ -18,7 +18,14 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Hazard:
-    """Two unordered uses of the same memory, in the order in which the host issued them."""
+    """Two uses of the same memory that nothing orders.
+
+    Attributes:
+        kind: "race", "host-race" or "use-after-free".
+        first: The line of the use that the host issued first.
+        second: The line of the other.
+        fix: What to add to the program.
+    """
 
     kind: HazardKind
     first: SourceLine
@@ -27,7 +34,7 @@ class Hazard:
 
     @property
     def is_silenced(self) -> bool:
-        """By `# fxpasses: ignore`, or `# fxpasses: ignore[race, host-race]`, on either line."""
+        """Whether either line has `# fxpasses: ignore`, or `# fxpasses: ignore[kind]` with its kind."""
         marks = filter(None, (_SILENCER.search(line.comment) for line in (self.first, self.second)))
         return any(mark[1] is None or self.kind in re.split(r"[\s,]+", mark[1].lower()) for mark in marks)
 

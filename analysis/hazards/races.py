@@ -184,9 +184,13 @@ class StreamAnalysis:
 
 
 def find_hazards(graph: fx.Graph | fx.GraphModule) -> list[Hazard]:
-    """The hazards of a Dynamo or ATen graph, with each tensor freed after its last use.
+    """Finds the races and early frees of a graph without running it.
 
-    Host inputs count as pinned, and symbolic views overlap unless they are proved apart.
+    Each tensor counts as freed after its last use, host inputs as pinned, and symbolic views as overlapping
+    unless they are proved apart.
+
+    Args:
+        graph: A Dynamo or ATen graph, with fake values.
 
     >>> from fxpasses.testing import capture
     >>> def total(h): return h.cuda().to("cpu", non_blocking=True).sum()

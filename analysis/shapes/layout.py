@@ -24,9 +24,16 @@ Clause = list[Any]
 
 @dataclass(frozen=True)
 class Layout:
-    """Each fact is True or False for every size the graph admits, or None where that is not proved.
+    """A tensor's symbolic sizes and strides, and the facts that follow from them.
 
-    `strides` and `offset` are those of tracing. Where eager's may differ, `doubt` says why.
+    Each fact is True or False for every size the graph admits, or None where that is not proved.
+
+    Attributes:
+        sizes: As sympy expressions.
+        strides: Those of tracing, in elements.
+        offset: The storage offset, likewise.
+        itemsize: The bytes of one element.
+        doubt: Why eager's strides may differ from these, or None if they cannot.
     """
 
     sizes: tuple[sympy.Expr, ...]

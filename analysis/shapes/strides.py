@@ -95,7 +95,11 @@ def _noted_layout(node: fx.Node) -> NodeLayout:
 
 
 def layout_of(node: fx.Node) -> Layout | None:
-    """The layout of a tensor node: the one that `PropagateStrides` left, if it holds, else worked out now."""
+    """Returns a tensor's `Layout`, without adding a guard.
+
+    Args:
+        node: A node with a fake value. `PropagateStrides` need not have run.
+    """
     layout = _noted_layout(node) or Layouts().of(node)
     return layout if isinstance(layout, Layout) else None
 

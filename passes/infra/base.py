@@ -53,7 +53,7 @@ class Pass(CustomGraphPass):
 
     @abstractmethod
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterable[Remark]:
-        """Changes the graph in place, and gives a remark for each rewrite made or declined."""
+        """Changes `graph`, which is at `stage`, in place, and yields a remark for each decision."""
 
     def __call__(  # type: ignore[override]
         self, graph: Program, stage: Stage | None = None
@@ -66,7 +66,7 @@ class Pass(CustomGraphPass):
         if config.is_off(self.name):
             return remarks
         if stage not in self.stages:
-            remarks.append(self.declined(graph.output_node(), self.warn_of_stage(stage)))
+            remarks.append(self.declined(graph.output_node(), self._warn_of_stage(stage)))
         elif self.may_change(graph):
 
             def rewrite() -> None:
@@ -75,7 +75,7 @@ class Pass(CustomGraphPass):
             run_observed(f"fxpasses.{self.name}", stage, graph, rewrite)
         return self._published(remarks)
 
-    def warn_of_stage(self, stage: Stage) -> str:
+    def _warn_of_stage(self, stage: Stage) -> str:
         """Warns that the pass does nothing at this stage, and returns the reason."""
         kinds = " and ".join(self.stages) or "forward and backward"
         reason = f"it runs on {kinds} graphs, and this one is {stage}"
@@ -87,7 +87,7 @@ class Pass(CustomGraphPass):
         return reason
 
     def may_change(self, graph: fx.Graph) -> bool:
-        """A quick no spares the graph the checks that go with a rewrite."""
+        """Tells quickly whether `graph` may need a rewrite. A no spares it the checks that go with one."""
         return True
 
     def uuid(self) -> str | None:
@@ -97,7 +97,7 @@ class Pass(CustomGraphPass):
         return hashlib.sha256(f"{source} {self!r} {config.is_off(self.name)}".encode()).hexdigest()
 
     def applied(self, node: fx.Node, message: str) -> Remark:
-        """Makes the remark for a rewrite of `node`, at its line of the user's code."""
+        """Makes the remark for a rewrite of `node`, which `message` describes."""
         return Remark(self.name, True, message, source_line(node))
 
     def declined(self, node: fx.Node, message: str, advice: str = "") -> Remark:

@@ -35,9 +35,14 @@ _replaced_results: dict[fx.Graph, dict[fx.Node, fx.Node | None]] = {}
 def insert_call(
     target: Any, *args: Any, before: fx.Node, like: fx.Node | None = None, **kwargs: Any
 ) -> fx.Node:
-    """Adds a call of `target` to the graph, with its fake value, and gives its node.
+    """Adds a call to a graph, with its fake value, and returns its node.
 
-    It stands for the same line of the user's code as `like`, or else as `before`, and is on its stream.
+    Args:
+        target: The op or function to call.
+        args: Its arguments, which may be nodes.
+        before: The node in front of which it goes.
+        like: The node whose source line and stream it takes. By default, `before`.
+        kwargs: Its keyword arguments.
 
     >>> from fxpasses.testing import capture
     >>> graph = capture(torch.sin, torch.ones(2, 3), stage="post_grad").graph

@@ -12,13 +12,20 @@ _collectors: ContextVar[tuple[list["Remark"], ...]] = ContextVar("fxpasses_remar
 
 @dataclass(frozen=True)
 class Remark:
-    """One rewrite that a pass made or declined, at a line of the user's code."""
+    """A pass's note on one rewrite that it made or declined.
+
+    Attributes:
+        pass_name: The pass's switch name.
+        applied: Whether the rewrite was made.
+        message: What was done, or why not.
+        line: The line of the user's code.
+        advice: For a rewrite that was declined, what the user could change.
+    """
 
     pass_name: str
     applied: bool
     message: str
     line: SourceLine
-    # For a rewrite that was declined: what the user could change.
     advice: str = ""
 
     def __str__(self) -> str:

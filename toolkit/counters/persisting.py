@@ -29,10 +29,13 @@ def persist_counters(
     names: str | Iterable[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Puts the module's step counters into its `state_dict`, and gives their qualified names.
+    """Puts a module's step counters into its `state_dict`, and returns their qualified names.
 
-    They are found by running a copy of the module on the examples. With `names`, just those are taken, and
-    examples are optional.
+    Args:
+        module: It is changed in place.
+        example_args: A copy of the module is run on these, to find what advances by a constant.
+        names: The counters to take in place of those found. Examples are then optional.
+        kwargs: The example keyword arguments.
 
     >>> class Warmup(nn.Module):
     ...     steps = 0

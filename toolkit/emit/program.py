@@ -33,10 +33,18 @@ def emit(
     options: Mapping[str, Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Program:
-    """Compiles `model(*args, **kwargs)` to CUDA code for `arch`. Only a model with a graph break is run.
+    """Compiles `model(*args, **kwargs)` to CUDA code, with no GPU, and returns a `Program`.
 
-    `pipeline=None` is the default pipeline, and `Pipeline([])` is stock Inductor. `dynamic` and
-    `options` are those of `torch.compile`. There is a backward if grad is on and a result needs it.
+    Only a model with a graph break is run. There is a backward if grad is on and a result needs it.
+
+    Args:
+        model: A module or a function.
+        args: The example arguments.
+        arch: An architecture such as "sm_80", a card's name, or a file from `fxpasses calibrate`.
+        pipeline: The passes to run in place of the default ones. `Pipeline([])` gives stock Inductor.
+        dynamic: As for `torch.compile`.
+        options: As for the backend.
+        kwargs: The example keyword arguments.
     """
     emitter = Emitter(model, arch, pipeline, dynamic, options)
     try:

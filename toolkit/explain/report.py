@@ -25,21 +25,31 @@ _REMARKS_PRINTED = 20
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `explain` gives. It renders in a notebook and prints in a terminal."""
+    """The report that `explain` returns. It renders in a notebook and prints in a terminal.
+
+    Attributes:
+        name: The function's name.
+        before: The timeline's data for stock Inductor.
+        after: The same with the pipeline.
+        stages: Each graph as each pass left it.
+        remarks: What the passes did or declined.
+        hazards: The program's races and early frees, also those to which the passes have added a wait.
+        answer: The speedup, the bottleneck, the peak memory and the best change to make.
+        outside_copies: The copies made between the graphs, which no pass can move.
+    """
 
     name: str
     before: Schedule
     after: Schedule
     stages: list[Stage]
     remarks: list[Remark]
-    # Those that the compiled program still has.
     hazards: list[Hazard]
     answer: Answer | None = None
     outside_copies: list[OutsideCopy] = dataclasses.field(default_factory=list)
 
     @property
     def summary(self) -> dict[str, dict[str, float]]:
-        """The figures of one call, "before" and "after"."""
+        """The copies, bytes, host waits, seconds and peak memory of one call, "before" and "after"."""
         return {"before": _figures(self.before), "after": _figures(self.after)}
 
     @property
@@ -62,14 +72,14 @@ class Report:
         return json.dumps(whole | {"stages": [*map(data, self.stages)]})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As one HTML file, or as JSON if the name ends in .json."""
+        """Writes the report to `path`, as one HTML file, or as JSON if the name ends in .json."""
         is_json = Path(path).suffix.lower() == ".json"
         Path(path).write_text(
             self.to_json() if is_json else page.document(self.name, self._repr_html_()), encoding="utf-8"
         )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """For Perfetto or Chrome's trace viewer."""
+        """Writes the timeline to `path`, for Perfetto or Chrome's trace viewer."""
         Path(path).write_text(json.dumps(chrome_trace(self._schedules)), encoding="utf-8")
 
     def __repr__(self) -> str:

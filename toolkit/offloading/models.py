@@ -30,10 +30,13 @@ def offload(
 
     The model then gives the same values as on the GPU, compiled or not. It is changed in place, and returned.
 
-    - `max_weight_bytes`: the GPU memory that its weights may take, such as `"12GiB"` or `1.5e9`. A share,
-      such as `"50%"` or `0.5`, is one of the GPU's memory. Left out, it is 70% of what is free.
-    - `max_pinned_bytes`: the host memory that all offloaded models together may pin, or a share of the
-      machine's. Left out, it follows what is available. Weights past it upload more slowly.
+    Args:
+        model: Any module.
+        max_weight_bytes: The GPU memory that its weights may take, such as `"12GiB"` or `1.5e9`. A share,
+            such as `"50%"` or `0.5`, is one of the GPU's memory. By default, 70% of what is free.
+        max_pinned_bytes: The host memory that all offloaded models together may pin, or a share of the
+            machine's. Weights past it upload more slowly. By default it follows what is available.
+        device: The GPU to run on.
     """
     _refuse_what_is_no_module(model, "offload")
     _refuse_what_cannot_move(model)
@@ -63,7 +66,11 @@ def offload(
 
 
 def restore(model: Model) -> Model:
-    """Undoes `offload`: the model is a plain one on the CPU again. Any other model stays as it is."""
+    """Undoes `offload`, and returns the model as a plain one on the CPU.
+
+    Args:
+        model: An offloaded module. Any other stays as it is.
+    """
     _refuse_what_is_no_module(model, "restore")
     is_touched = any(is_offloaded(part) for slot in slots_of(model) for part in parts_of(slot.tensor))
     if is_touched or any(map(keeper_of, model.modules())):

@@ -33,19 +33,25 @@ class PlacedWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """What `placement` gives. It prints as text, and shows as a table in a notebook."""
+    """The report that `placement` returns. It prints as text, and shows as a table in a notebook.
+
+    Attributes:
+        weights: Each weight's `name`, `nbytes` and `place`, which is "gpu", "pinned" or "pageable".
+        max_weight_bytes: The model's budget.
+        window_bytes: The part of the budget that holds the uploads in flight.
+        link_bytes_per_second: The rate that `step_seconds` assumes.
+        reads_in_place: For each op that has read weights with no upload, how often it has read each.
+    """
 
     weights: tuple[PlacedWeight, ...]
     max_weight_bytes: int
-    # The part of the budget that holds the uploads in flight.
     window_bytes: int
     link_bytes_per_second: float
-    # For each op that has read weights over the link with no upload, how often it has read each.
     reads_in_place: dict[str, dict[str, int]]
 
     @property
     def resident_bytes(self) -> int:
-        """Those of the weights on the GPU."""
+        """The bytes of the weights that are on the GPU."""
         return self._bytes_at("gpu")
 
     @property

@@ -18,7 +18,12 @@ _HOMES_OF_OPS = (torch.ops.aten, torch.ops.prims, torch.ops.fxpasses, torch, tor
 
 
 def assert_unchanged(a_pass: Callable[..., Any], graph: fx.Graph | fx.GraphModule) -> None:
-    """Runs the pass, or each pass of a pipeline, on the graph, and fails with the diff if there is one."""
+    """Runs a pass on a graph, and fails with the diff if there is one.
+
+    Args:
+        a_pass: A pass, a pipeline or a function of a graph.
+        graph: A captured graph.
+    """
     __tracebackhide__ = True
     bare = graph_of(graph)
     before, stage = rows_of(bare), stage_of(bare)
@@ -30,7 +35,11 @@ def assert_unchanged(a_pass: Callable[..., Any], graph: fx.Graph | fx.GraphModul
 
 
 def assert_op_counts(graph: fx.Graph | fx.GraphModule, counts: Mapping[Any, int]) -> None:
-    """An op is `torch.ops.aten.mm`, "aten::mm", "aten.mm" or "mm", for all of its overloads.
+    """Fails unless a graph calls each op as often as expected.
+
+    Args:
+        graph: A captured graph.
+        counts: By op. `torch.ops.aten.mm`, "aten::mm", "aten.mm" and "mm" each stand for all its overloads.
 
     >>> from fxpasses.testing import capture
     >>> assert_op_counts(capture(lambda x: x @ x @ x, torch.ones(2, 2), stage="joint"), {"mm": 2, "clone": 0})
@@ -49,7 +58,12 @@ def assert_op_counts(graph: fx.Graph | fx.GraphModule, counts: Mapping[Any, int]
 
 
 def assert_order(graph: fx.Graph | fx.GraphModule, *ops: Any) -> None:
-    """The graph has these calls in this order. Others may lie between them."""
+    """Fails unless a graph has certain calls in a certain order. Others may lie between them.
+
+    Args:
+        graph: A captured graph.
+        ops: The calls, named as for `assert_op_counts`.
+    """
     __tracebackhide__ = True
     if not ops:
         raise ValueError("assert_order needs at least one op")

@@ -72,5 +72,5 @@ def capture(
 
 
 def op_names(graph: fx.Graph | fx.GraphModule) -> list[str]:
-    """The name of each call in order, such as "aten::mm" or "relu"."""
+    """Returns the name of each call of `graph` in order, such as "aten::mm" or "relu"."""
     return [name for node in graph_of(graph).nodes if (name := op_name(node))]

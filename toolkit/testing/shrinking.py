@@ -56,7 +56,15 @@ def shrink(
     kwargs: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> str:
-    """Takes the arguments of an `assert_equivalent` that fails, and gives the source of a script."""
+    """Reduces an `assert_equivalent` that fails, and returns the source of a small script that fails alike.
+
+    Args:
+        a_pass: The pass that fails.
+        function: The function that it fails on.
+        args: The example arguments.
+        kwargs: The example keyword arguments.
+        settings: Any other arguments of `assert_equivalent`.
+    """
     function, args, kwargs = callable_and_inputs(function, args, kwargs)
 
     def failure(module: fx.GraphModule, inputs: Sequence[Any]) -> PassFailure | None:

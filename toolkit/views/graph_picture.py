@@ -20,7 +20,13 @@ _LONGEST_CALL = 60
 def draw(
     graph: fx.Graph | fx.GraphModule, *, around: fx.Node | str | None = None, radius: int = 2
 ) -> Picture:
-    """A picture of the graph, or of the nodes within `radius` edges of one. It shows in a notebook."""
+    """Draws a graph in program order. The picture shows in a notebook, and has `svg` and `save(path)`.
+
+    Args:
+        graph: Any FX graph.
+        around: A node, or its name, to draw with its neighbours only.
+        radius: How many edges from that node to go.
+    """
     graph = graph_of(graph)
     rows = dict(zip(graph.nodes, rows_of(graph), strict=True))
     centre = next((node for node in rows if around in (node, node.name)), None)

@@ -93,7 +93,11 @@ def _call(node: fx.Node, names: dict[fx.Node, str] | None) -> str:
 
 
 def format_graph(graph: fx.Graph | fx.GraphModule, *, metadata: bool = True) -> str:
-    """One line a node. Nodes and symbols are numbered in order, so the text is the same on every run.
+    """Returns a graph as text, one line a node. Nodes and symbols are numbered, so the text is stable.
+
+    Args:
+        graph: Any FX graph.
+        metadata: Whether to show each result's dtype, sizes, strides, device and stream.
 
     >>> from fxpasses.testing import capture
     >>> print(format_graph(capture(lambda x: x.t().cuda(), torch.ones(2, 3), stage="post_grad")))

@@ -14,7 +14,10 @@ from .torch_compiling import compile_by_emitting
 
 @contextmanager
 def virtual_gpu(devices: int = 1) -> Iterator[VirtualGpu]:
-    """Runs the CUDA code in the block on the CPU, and records its copies and its hazards.
+    """Runs the CUDA code in a `with` block on the CPU, and records its copies and its hazards.
+
+    Args:
+        devices: How many GPUs the code sees.
 
     >>> with virtual_gpu() as gpu:
     ...     total = torch.ones(4, device="cuda").to("cpu", non_blocking=True).sum()

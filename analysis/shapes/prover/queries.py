@@ -21,7 +21,10 @@ _STEPS = 4000
 
 
 def statically_known(claim: bool | torch.SymBool) -> Verdict:
-    """True if the claim holds for every size the graph admits, False if for none, else None.
+    """Returns True if a claim holds for every size the graph admits, False if for none, and else None.
+
+    Args:
+        claim: A bool or a `SymBool`, such as `x.shape[0] % 8 == 0`. Asking adds no guard.
 
     >>> from torch.fx.experimental.symbolic_shapes import ShapeEnv
     >>> rows = ShapeEnv().create_unbacked_symint()
