@@ -56,7 +56,7 @@ def refuses_tensor_subclasses(error: Exception) -> bool:
 
 def storage_addresses(positions: list[int]) -> Callable[[Sequence[Any]], list[int]]:
     """Makes a function that tells apart the storages of two or more of a call's inputs, in native code."""
-    chosen, address_of = operator.itemgetter(*positions), torch._C._storage_address
+    chosen, address_of = operator.itemgetter(*positions), torch._C._storage_address  # type: ignore[attr-defined]
     return lambda values: list(map(address_of, chosen(values)))
 
 

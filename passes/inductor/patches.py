@@ -152,8 +152,9 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     So a method of one `GraphLowering` that has our ops, or of its operations, scheduler or code's
     writer, becomes `wrapper(owner, method, ...)`.
     """
-    if not _is_declared(type(owner), name):
-        raise ValueError(f"add {type(owner).__name__}.{name} to torch_support.WRAPPED_METHODS")
+    kind: type = type(owner)
+    if not _is_declared(kind, name):
+        raise ValueError(f"add {kind.__name__}.{name} to torch_support.WRAPPED_METHODS")
     wrappers = vars(owner).setdefault("fxpasses_wrappers", set())
     if (name, wrapper) not in wrappers:
         wrappers.add((name, wrapper))

@@ -50,8 +50,9 @@ class HeldBackState:
 
     def __call__(self) -> Any:
         loader: Any = self._loader()
-        iterator = loader._iterator
-        if iterator is not None and iterator is self._iterator() and iterator._num_yielded == self._position:
+        iterator: Any = loader._iterator
+        is_the_same = iterator is not None and iterator is self._iterator()
+        if is_the_same and iterator._num_yielded == self._position:
             return copy.deepcopy(self._state)
         return type(loader).state_dict(loader)
 
