@@ -8,8 +8,8 @@ from torch import fx
 
 from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.effects import written_by
-from fxpasses.analysis.graph.miscompiled import pins_that_may_alias, write_that_no_copy_mends
 from fxpasses.analysis.graph.nodes import tensor_of, value_of
+from fxpasses.analysis.miscompiled import pins_that_may_alias, write_that_no_copy_mends
 from fxpasses.analysis.shapes.overlap import overlaps
 from fxpasses.analysis.torch_internals import is_parameter_or_buffer, storage_key
 

@@ -12,15 +12,15 @@ from fxpasses.analysis.cuda_rules import needs_a_host_temporary
 from fxpasses.analysis.dialect import KeepAlive, TransferInto, UnsplitTransfer
 from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.effects import written_by
-from fxpasses.analysis.graph.miscompiled import (
-    is_part_of_an_offset_tensor,
-    pins_that_may_alias,
-    write_that_no_copy_mends,
-)
 from fxpasses.analysis.graph.nodes import Stage, argument, computed_from_inputs, op_name, value_of
 from fxpasses.analysis.graph.spellings import Spelling, spelling_at
 from fxpasses.analysis.graph.transfers import direction_between, transfer_at
 from fxpasses.analysis.graph.user_streams import Streams, uses_streams
+from fxpasses.analysis.miscompiled import (
+    is_part_of_an_offset_tensor,
+    pins_that_may_alias,
+    write_that_no_copy_mends,
+)
 from fxpasses.analysis.shapes.prover import all_of, statically_known
 from fxpasses.analysis.shapes.strides import compiled_layout
 from fxpasses.passes import host_sync

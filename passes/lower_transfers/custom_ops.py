@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from fxpasses.analysis.graph.miscompiled import misplaced_writes
+from fxpasses.analysis.miscompiled import misplaced_writes
 from fxpasses.passes.infra.builders import insert_call
 
 

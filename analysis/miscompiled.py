@@ -4,13 +4,12 @@ from collections import Counter
 
 from torch import fx
 
-from fxpasses.analysis.shapes.overlap import view_key
-from fxpasses.analysis.shapes.prover import statically_known
-
-from .aliases import owner_of, storage_owners
-from .effects import written_by
-from .nodes import op_name, tensor_of, value_of
-from .spellings import spelling_at
+from .graph.aliases import owner_of, storage_owners
+from .graph.effects import written_by
+from .graph.nodes import op_name, tensor_of, value_of
+from .graph.spellings import spelling_at
+from .shapes.overlap import view_key
+from .shapes.prover import statically_known
 
 
 def is_part_of_an_offset_tensor(target: fx.Node) -> bool:
