@@ -51,7 +51,7 @@ def test_a_pass_is_a_frozen_picklable_custom_graph_pass(each):
     assert pickle.loads(pickle.dumps(each)) == each
     with pytest.raises(dataclasses.FrozenInstanceError):
         each.anything = 1
-    with pytest.raises(TypeError, match=r"takes an fx\.Graph or GraphModule, not a function"):
+    with pytest.raises(TypeError, match=r"takes an fx\.Graph or GraphModule, .* not a function"):
         each(captured)
 
 

@@ -103,11 +103,12 @@ def test_a_hazard_is_marked_at_both_ends_and_nowhere_else(gpu):
 
     report = fxpasses.explain(racy, torch.ones(8, 8).cuda(), torch.ones(8, 8).pin_memory())
     assert [hazard.kind for hazard in report.hazards] == ["race"]
-    assert sorted((bar.kind, bar.has_hazard) for bar in report.after.bars if bar.kind != "wait") == [
+    assert sorted((bar.kind, bar.has_hazard) for bar in report.before.bars if bar.kind != "wait") == [
         ("kernel", False),
         ("kernel", True),
         ("upload", True),
     ]
+    assert not any(bar.has_hazard for bar in report.after.bars)
 
 
 def test_measured_times_need_a_gpu_and_come_from_the_profiler(gpu):

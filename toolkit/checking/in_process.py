@@ -3,6 +3,7 @@
 import _thread
 import os
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -50,6 +51,8 @@ def _run(arguments: Sequence[str], max_seconds: float | None) -> dict[str, Any] 
     is_module, command = arguments[0] == "-m", list(arguments[1:])
     folder = os.getcwd() if is_module else str(Path(command[0]).resolve().parent)
     timer = threading.Timer(max_seconds or threading.TIMEOUT_MAX, _thread.interrupt_main)
+    # A shell's background job ignores that signal, and so would never be stopped.
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer.start()
     earlier_threads = set(threading.enumerate())
     with mock.patch.object(sys, "argv", command), mock.patch.object(sys, "path", [folder, *sys.path]):
@@ -63,6 +66,7 @@ def _run(arguments: Sequence[str], max_seconds: float | None) -> dict[str, Any] 
             return error
         finally:
             timer.cancel()
+            signal.signal(signal.SIGINT, on_interrupt)
     return names
 
 

@@ -85,7 +85,9 @@ def test_a_script_that_never_touches_the_gpu_is_unchecked(check):
     assert check("pass", "script.py")[:2] == (0, "unchecked: the script did not use the GPU\n")
 
 
-def test_a_long_run_is_stopped(check):
+def test_a_long_run_is_stopped_even_as_a_background_job(check, request):
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, on_interrupt))
     status, out, _ = check("import time\nwhile True: time.sleep(0.1)", "--max-seconds", "0.5", "script.py")
     assert (status, out) == (
         0,
