@@ -6,6 +6,7 @@ from . import inductor  # noqa: F401
 from .check_counters import CheckCounters, CounterWarning
 from .coalesce_transfers import CoalesceTransfers
 from .elide_layout_copies import ElideLayoutCopies
+from .gather_experts import GatherExperts
 from .infra.base import Pass, PassFailedWarning, WrongStageWarning
 from .infra.builders import insert_call
 from .infra.remarks import Remark
@@ -25,6 +26,7 @@ __all__ = [
     "CoalesceTransfers",
     "CounterWarning",
     "ElideLayoutCopies",
+    "GatherExperts",
     "LowerTransfers",
     "OffloadActivations",
     "OverlapTransfers",

@@ -7,6 +7,7 @@ from fxpasses.analysis import dialect
 from fxpasses.analysis.dialect.op import library
 
 from . import checks, copies, packing, user_streams, waits, weight_access
+from .experts import reads
 
 
 def _nothing(*args: Any) -> None:
@@ -28,9 +29,11 @@ _KERNELS: dict[type[dialect.Op], Callable[..., Any]] = {
     dialect.Pack: packing.pack,
     dialect.Unpack: packing.unpack,
     dialect.Fetch: weight_access.fetch,
-    dialect.FetchRows: weight_access.fetch_rows,
+    dialect.FetchRows: reads.fetch_rows,
+    dialect.MultiplyExperts: reads.multiply_experts,
     dialect.ReleaseWeights: weight_access.release_weights,
     dialect.Store: weight_access.store_,
+    dialect.NoteWrite: weight_access.note_write,
     dialect.ParkGradient: weight_access.park_gradient,
     dialect.Sync: user_streams.sync,
     dialect.EnterStream: user_streams.enter_stream,

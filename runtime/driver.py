@@ -72,6 +72,9 @@ class Driver:
             device
         )
 
+    def can_launch_triton(self) -> bool:
+        return True
+
     def is_capturing(self) -> bool:
         """Whether this thread is capturing a CUDA graph on the current device."""
         return torch.cuda.is_current_stream_capturing()

@@ -17,6 +17,8 @@ _DECODE = 0.1
 _LEAD = 0.75
 # A wider window is worth this much of a step, since real layers differ in their work for each byte.
 _TOLERANCE = 0.005
+# The window beside caches of experts takes at most one part in this many of their room.
+_ROOM_FOR_EACH_WINDOW = 20
 
 
 class Kind(enum.Enum):
@@ -28,17 +30,23 @@ class Kind(enum.Enum):
     MATRIX = enum.auto()
     # A step reads a few rows of it, in place.
     TABLE = enum.auto()
+    # A step reads the few experts in it that a router chooses, through a cache.
+    STACK = enum.auto()
 
 
 class Item(NamedTuple):
     nbytes: int
     kind: Kind
+    # Of a stack.
+    expert_count: int = 0
 
 
 class Plan(NamedTuple):
     # Positions among the items.
     resident: frozenset[int]
     window: int
+    # For each stack that is not resident: its position, and how many of its experts its cache holds.
+    slots: tuple[tuple[int, int], ...] = ()
 
 
 def plan(items: Sequence[Item], budget: int, least_window: int = 0) -> Plan:
@@ -52,6 +60,43 @@ def plan(items: Sequence[Item], budget: int, least_window: int = 0) -> Plan:
     """
     if sum(item.nbytes for item in items) <= budget:
         return Plan(frozenset(range(len(items))), 0)
+    if sum(item.nbytes for item in items if item.kind is not Kind.TABLE) + least_window <= budget:
+        items = [item._replace(kind=Kind.MATRIX) if item.kind is Kind.STACK else item for item in items]
+    if any(item.kind is Kind.STACK for item in items):
+        return _with_caches(items, budget, least_window)
+    return _quickest(items, budget, least_window)
+
+
+def cache_table_bytes(expert_count: int) -> int:
+    """The GPU memory of a cache with no slots, in the allocator's units."""
+    return -(-(12 * expert_count + 20) // 512) * 512
+
+
+def _with_caches(items: Sequence[Item], budget: int, least_window: int) -> Plan:
+    """What every step reads stays first. Each stack then gets the same share of its experts."""
+    stacks = {index: item for index, item in enumerate(items) if item.kind is Kind.STACK}
+    sizes = {index: item.nbytes // item.expert_count for index, item in stacks.items()}
+    dense = [index for index, item in enumerate(items) if item.kind not in (Kind.STACK, Kind.TABLE)]
+    budget -= sum(cache_table_bytes(item.expert_count) for item in stacks.values())
+    room, largest = budget - sum(items[index].nbytes for index in dense), max(sizes.values())
+    if room < (least_window := max(least_window, largest)):
+        others = [item._replace(kind=Kind.TABLE) if item.kind is Kind.STACK else item for item in items]
+        resident, window, _ = _quickest(others, budget, least_window)
+        return Plan(resident.difference(stacks), window, tuple((index, 0) for index in stacks))
+    # A prefill wants few and large uploads, while decode misses each slot that the window takes.
+    wanted = min(room // _ROOM_FOR_EACH_WINDOW, max(item.nbytes for item in stacks.values()) // 4)
+    room -= max(least_window, min(2 * largest, room), wanted)
+    total = sum(item.nbytes for item in stacks.values())
+    slots = {index: item.expert_count * min(room, total) // total for index, item in stacks.items()}
+    room -= sum(count * sizes[index] for index, count in slots.items())
+    for index, item in stacks.items():
+        if sizes[index] <= room and slots[index] < item.expert_count:
+            slots[index], room = slots[index] + 1, room - sizes[index]
+    held = sum(items[index].nbytes for index in dense) + sum(n * sizes[index] for index, n in slots.items())
+    return Plan(frozenset(dense), budget - held, tuple(slots.items()))
+
+
+def _quickest(items: Sequence[Item], budget: int, least_window: int) -> Plan:
     plans = list(dict.fromkeys(_candidates(items, budget, least_window)))
     least_sent = min(sent_bytes(items, each.resident) for each in plans)
     # One step waits for the link, and the other has just enough compute to hide it.

@@ -76,7 +76,7 @@ class Pool:
         if may_reuse and budget.spare[nbytes]:
             memory = budget.spare[nbytes].pop()
         else:
-            self.runtime.pin(memory := HostMemory(nbytes), self.device)
+            memory = self.runtime.new_memory(nbytes, self.device)
         # Without a mapping this is only a name for the memory: kernels get copies.
         address = memory.device_address or memory.bytes.data_ptr()
         storage = self.runtime.driver.storage_at(address, nbytes, self.device)
@@ -88,6 +88,8 @@ class Runtime:
         self.driver, self.pins = driver, Pins(driver)
         self.pools: dict[torch.device, Pool] = {}
         self._default_pin_limit: int | None = None
+        # Of the weights whose cache a CUDA graph uses. Inductor replays it for any weight at that address.
+        self.addresses_in_graphs: set[int | None] = set()
 
     def measure_host(self, about_to_be_freed: int = 0) -> int:
         """Sets the default limit on pinned memory from what the machine has available now, and gives it."""
@@ -100,7 +102,16 @@ class Runtime:
         given = [each.pin_limit for each in self._budgets() if each.pin_limit is not None and each.keeper()]
         return min(given) if given else self._default_pin_limit or self.measure_host()
 
-    def pin(self, memory: HostMemory, device: torch.device) -> None:
+    def new_memory(self, nbytes: int, device: torch.device) -> HostMemory:
+        """It is pinned as far as the limit allows."""
+        passed_over = [HostMemory(nbytes)]
+        self._pin(passed_over[-1], device)
+        while passed_over[-1].device_address in self.addresses_in_graphs:
+            passed_over.append(HostMemory(nbytes))
+            self._pin(passed_over[-1], device)
+        return passed_over[-1]
+
+    def _pin(self, memory: HostMemory, device: torch.device) -> None:
         limit = self.pin_limit
         if self.pins.nbytes + memory.page_bytes > limit:
             for budget in self._budgets():

@@ -45,25 +45,38 @@ class UploadWindow:
 
     def upload(self, weight: Weight, source: torch.Tensor, capture: int) -> torch.Tensor:
         """Copies `source`, some bytes of the weight's host side. The caller's stream waits for the copy."""
-        self.release(capture)
-        if self._starts_another_pass(weight, int(source.storage_offset())) or self._is_written(weight):
+        target, arrival = self.start(
+            weight, source.nbytes, [(0, source)], capture, int(source.storage_offset())
+        )
+        self._caller.wait_event(arrival)
+        return target
+
+    def start(
+        self, weight: Weight, nbytes: int, pieces: list[tuple[int, torch.Tensor]], capture: int, position: int
+    ) -> tuple[torch.Tensor, torch.Event]:
+        """Copies each piece to its offset in `nbytes` of new memory. Gives that, and the copies' event.
+
+        `position` orders the reads of one weight.
+        """
+        self.make_room(nbytes, weight.budget, capture)
+        if self._starts_another_pass(weight, position) or self._is_written(weight):
             self._caught_up_at = None
-        self._make_room(source.nbytes, weight.budget)
         self._catch_up()
         if weight.landing is not None and not capture:
             self._stream.wait_event(weight.landing)
         streams.make_current(self._stream)
         try:
-            target = torch.empty(source.shape, dtype=source.dtype, device=self._caller.device)
+            target = torch.empty(nbytes, dtype=torch.uint8, device=self._caller.device)
             # The garbage collector may just have freed the block that this has got.
             self._catch_up()
-            target.copy_(source, non_blocking=True)
+            for offset, source in pieces:
+                part = target if source.nbytes == nbytes else target[offset : offset + source.nbytes]
+                part.copy_(source, non_blocking=True)
         finally:
             streams.make_current(self._caller)
-        self._caller.wait_event(self._stream.record_event())
         self._in_use.append(target.untyped_storage())
         weight.last_write = weight.last_write and (self._caller.stream_id, -1)
-        return target
+        return target, self._stream.record_event()
 
     def release(self, capture: int) -> None:
         """Notes that the uploads which nobody holds any longer have had their last reader queued."""
@@ -101,7 +114,9 @@ class UploadWindow:
     def _bytes_in_use(self) -> int:
         return sum(storage.nbytes() for storage in self._in_use)
 
-    def _make_room(self, nbytes: int, budget: Budget) -> None:
+    def make_room(self, nbytes: int, budget: Budget, capture: int) -> None:
+        """Frees the oldest uploads that have been read, until the window has room for this much more."""
+        self.release(capture)
         needed, last_reader = nbytes + self._bytes_in_use(), None
         while self._released and needed + self._released_bytes > budget.window:
             storage, last_reader = self._released.popleft()
@@ -115,6 +130,8 @@ class UploadWindow:
             warnings.warn(message, WeightBudgetWarning, stacklevel=1)
         elif needed > budget.window:
             budget.least_window = max(budget.least_window, needed)
+        if needed > budget.window and not capture:
+            budget.widen_window(needed)
 
     def _catch_up(self) -> None:
         if self._given_away:

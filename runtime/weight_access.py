@@ -4,6 +4,7 @@ import torch
 
 from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
 
+from .experts import parts
 from .pool import pool_of
 from .streams import is_capturing
 from .torch_storages import bytes_of, is_in_backward, view_of, with_flags_of
@@ -41,6 +42,8 @@ def for_reading(
         return tensor
     pool, source = pool_of(device), _host_span(tensor, weight)
     capture = pool.runtime.driver.capture_id(caller)
+    if source.nbytes == weight.nbytes and access in (REPEATED, ONCE):
+        weight.note_whole_read()
     with pool.lock:
         window = pool.window(caller)
         if (
@@ -50,6 +53,9 @@ def for_reading(
         ):
             return tensor
         weight.is_read_by_a_matmul |= access == REPEATED
+        if weight.cache and not capture:
+            start = int(source.storage_offset())
+            return _laid_out_as(tensor, parts.uploaded(weight, start, start + source.nbytes))
         return _laid_out_as(tensor, window.upload(weight, source, capture))
 
 
@@ -155,23 +161,6 @@ def borrow(
     return _clone(result) if result.data_ptr() % _ALIGNMENT else result
 
 
-def fetch_rows(
-    table: torch.Tensor, indices: torch.Tensor, *for_the_compiler: object, keeps_address: bool = True
-) -> torch.Tensor:
-    """An embedding lookup, which reads only its rows over the link."""
-    if (weight := weight_of(table)) is not None:
-        use(weight, table.device, keeps_address=keeps_address)
-    if weight is None or weight.is_addressable or not table.numel():
-        return torch.embedding(table, indices)
-    if is_capturing(table.device):
-        return torch.embedding(fetch(table), indices)
-    # Kernels cannot reach the table, so the host collects the rows that it sends.
-    wanted = indices.cpu()
-    return torch.embedding(_laid_out_as(table, _host_span(table, weight)), wanted).to(
-        table.device, non_blocking=True
-    )
-
-
 def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
     if (known := weight_of(weight)) is None:
         weight.copy_(value)
@@ -183,6 +172,11 @@ def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
         copy = staged(known, weight.device)
         view_of(copy.untyped_storage(), weight).copy_(value)
         write_back(known, copy)
+
+
+def note_write(weight: torch.Tensor) -> None:
+    if (known := weight_of(weight)) is not None:
+        known.note_write(torch.accelerator.current_stream(weight.device.index))
 
 
 def park_gradient(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,10 +17,31 @@ _ATTRIBUTE = "_fxpasses_weight"
 ticks = itertools.count()
 # Reading a smaller weight in place costs no time to speak of.
 _LARGE_BYTES = 2**20
+# Fewer may be no part of the model's step, as a checksum is not.
+_WHOLE_READS = 3
 
 
 class WeightBudgetWarning(RuntimeWarning):
     """The model needs more of its weights on the GPU at once than `max_weight_bytes` has room for."""
+
+
+class Cache(Protocol):
+    """What the rest of the runtime needs of an `ExpertCache`."""
+
+    expert_count: int
+    is_captured: bool
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def slot_count(self) -> int: ...
+
+    def counted_bytes(self) -> tuple[int, int]: ...
+
+    def resize(self, slot_count: int) -> None: ...
+
+    def forget(self, *, for_good: bool = False) -> None: ...
 
 
 class Budget:
@@ -31,6 +52,9 @@ class Budget:
         # The part of the limit that is for uploads, and the most that they have been seen to need at once.
         self.window, self.least_window = window, 0
         self.resident_bytes = 0
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        # A weight has been read in another way than its placement expected.
+        self.is_outdated = False
         # False if some of the model's host memory is not pinned.
         self.is_pinned = True
         # The tensors on the GPU that no placement has put there, such as a weight's clone, oldest first.
@@ -44,6 +68,19 @@ class Budget:
 
     def __reduce__(self) -> Any:
         return Budget, (self.limit, self.pin_limit, self.window)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(cache.nbytes for cache in self.caches)
+
+    def widen_window(self, nbytes: int) -> None:
+        """Takes the room from the caches of experts, which unlike weights can go in the middle of a call."""
+        for cache in list(self.caches):
+            if self.window < nbytes and not cache.is_captured:
+                before = cache.nbytes
+                cache.resize(0)
+                self.window += before - cache.nbytes
+                self.is_outdated = True
 
 
 class Weight:
@@ -69,7 +106,14 @@ class Weight:
         self.is_captured = False
         # Somebody has taken its address, so only a new placement may move it.
         self.is_exposed = False
+        # False once such code may have kept the address, so that no copy of the weight can be reused.
+        self.is_trusted = True
         self.is_read_by_a_matmul = False
+        # How many experts it holds, if a read has chosen among them. And the reads of all of it before that.
+        self.expert_count = self.whole_reads = 0
+        self.cache: Cache | None = None
+        # Of its tensor, at the model's last call.
+        self.version = 0
         # Gives the CPU storage that stands for it in a pickle that is being written.
         self.saved_as: Callable[[], torch.UntypedStorage | None] = lambda: None
         setattr(storage, _ATTRIBUTE, self)
@@ -83,16 +127,34 @@ class Weight:
         if self.host is None:
             self.budget.resident_bytes -= self.nbytes if self.name else 0
             budget.resident_bytes += self.nbytes if name else 0
+        if self.cache:
+            self.budget.caches.discard(self.cache)
+            budget.caches.add(self.cache)
         self.budget, self.name, self.turn, self.streams = budget, name, None, None
 
     def note_write(self, stream: torch.Stream) -> None:
         """For a write that has been queued on the stream."""
         if self.last_write is None or self.last_write[1] != math.inf:
             self.last_write = stream.stream_id, next(ticks)
+        if self.cache:
+            self.cache.forget()
 
-    def note_unseen_write(self) -> None:
-        """For a write that may come on any stream, at any time before the next read."""
+    def note_unseen_write(self, *, may_recur: bool = True) -> None:
+        """For a write that may come on any stream before the next read, and with `may_recur` later too."""
         self.last_write, self.is_exposed = (0, math.inf), True
+        if may_recur and self.is_trusted:
+            self.is_trusted = False
+            if self.cache:
+                self.cache.forget(for_good=True)
+
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether a weight with the shape of a stack of experts has turned out to be none."""
+        return not self.expert_count and self.whole_reads >= _WHOLE_READS
+
+    def note_whole_read(self) -> None:
+        self.whole_reads += 1
+        self.budget.is_outdated |= self.cache is not None and self.whole_reads == _WHOLE_READS
 
     def note_read_in_place(self, reader: str, *, is_expected: bool) -> None:
         """Counts a read over the link for the report, and warns of one that keeps slowing the model down."""

@@ -14,6 +14,7 @@ from fxpasses.passes import (
     CheckCounters,
     CoalesceTransfers,
     ElideLayoutCopies,
+    GatherExperts,
     LowerTransfers,
     OffloadActivations,
     OverlapTransfers,
@@ -125,6 +126,7 @@ def default_pipeline() -> Pipeline:
             OffloadActivations(),
             CoalesceTransfers(),
             OverlapTransfers(),
+            GatherExperts(),
             ScheduleWeights(),
             RecordStreams(),
         ]

@@ -6,12 +6,13 @@ from the passes only.
 """
 
 from .checks import Checked, RaiseIf
+from .experts import FetchRows, MultiplyExperts
 from .op import Op, view_of
 from .packing import Join, Pack, Unpack
 from .streams import EnterStream, KeepAlive, LeaveStream, RecordStream, StreamBoundary, StreamPlan, Sync
 from .transfers import Start, TransferInto, UnsplitTransfer, Wait
 from .waits import FinishUploads, HoldsHost, MarkCallersWork, WaitForCallersWork, WaitIfPinned, WaitOnHost
-from .weights import Fetch, FetchRows, HostGradient, ParkGradient, ReleaseWeights, Store
+from .weights import Fetch, HostGradient, NoteWrite, ParkGradient, ReleaseWeights, Store
 
 __all__ = [
     "Checked",
@@ -25,6 +26,8 @@ __all__ = [
     "KeepAlive",
     "LeaveStream",
     "MarkCallersWork",
+    "MultiplyExperts",
+    "NoteWrite",
     "Op",
     "Pack",
     "ParkGradient",

@@ -16,10 +16,6 @@ def _fake_copy(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
-def _fake_rows(table: torch.Tensor, indices: torch.Tensor, is_pinned: bool) -> torch.Tensor:
-    return table.new_empty((*indices.shape, *table.shape[1:]))
-
-
 class Fetch(Op, name="fetch", returns="Tensor", fake=_fake_copy, is_capturable=True):
     """The values of a weight, or of a view of one, where the op that reads them is quickest."""
 
@@ -44,19 +40,17 @@ class ReleaseWeights(Op, name="release_weights", has_side_effect=True, is_captur
     device: torch.device
 
 
-class FetchRows(Op, name="fetch_rows", returns="Tensor", fake=_fake_rows, is_capturable=True):
-    """An embedding lookup, for which only the rows cross the link."""
-
-    table: Tensor
-    indices: Tensor
-    is_pinned: bool
-
-
 class Store(Op, name="store_"):
     """Overwrites a weight, so that no later upload overtakes the write."""
 
     weight: Written
     value: Tensor
+
+
+class NoteWrite(Op, name="note_write", has_side_effect=True, is_capturable=True):
+    """Tells the runtime of torch's own write to the weight, with which a graph that changes it ends."""
+
+    weight: Tensor
 
 
 class HostGradient(Op, name="host_gradient", returns="Tensor", fake=None, is_traced_by_autograd=True):

@@ -5,7 +5,15 @@ from typing import Any
 from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 
-from fxpasses.analysis.dialect import Fetch, FetchRows, ParkGradient, ReleaseWeights, Store
+from fxpasses.analysis.dialect import (
+    Fetch,
+    FetchRows,
+    MultiplyExperts,
+    NoteWrite,
+    ParkGradient,
+    ReleaseWeights,
+    Store,
+)
 from fxpasses.analysis.graph.nodes import argument, value_of
 from fxpasses.analysis.torch_internals import expression_of
 
@@ -14,9 +22,9 @@ from .ordering import call_directly, call_in_order, storage_box, writes_python
 from .transfers import own_allocation
 
 
-def _as_traced(tensor: Any, name: str) -> Any:
-    """The first argument with the strides that the op's result was traced with."""
-    strides = value_of(argument(V.graph.current_node, 0, name)).stride()
+def _as_traced(tensor: Any, name: str, position: int = 0) -> Any:
+    """An argument with the strides that the op's result was traced with."""
+    strides = value_of(argument(V.graph.current_node, position, name)).stride()
     return ir.ExternKernel.require_exact_strides(tensor, [*map(expression_of, strides)])
 
 
@@ -66,10 +74,20 @@ def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
             call.python_kernel_name = f"torch.ops.{Fetch.op}.borrow"
 
 
-def _fetch_rows(table: Any, indices: Any, is_pinned: bool) -> Any:
-    result = ir.TensorBox.create(call_directly(FetchRows.op, table, indices, is_pinned))
+def _fetch_rows(table: Any, ids: Any, wraps: bool, is_pinned: bool) -> Any:
+    operands = _as_traced(table, "table"), _as_traced(ids, "ids", 1)
+    return _read_chosen(FetchRows.op, *operands, wraps, is_pinned)
+
+
+def _multiply_experts(rows: Any, stack: Any, offsets: Any, matmul: str, is_pinned: bool) -> Any:
+    operands = _as_traced(rows, "rows"), _as_traced(stack, "stack", 1), offsets
+    return _read_chosen(MultiplyExperts.op, *operands, matmul, is_pinned)
+
+
+def _read_chosen(op: Any, *arguments: Any) -> Any:
+    result = ir.TensorBox.create(call_directly(op, *arguments))
     own_allocation(result)
-    _prepare_for_cuda_graphs(is_pinned)
+    _prepare_for_cuda_graphs(is_pinned=arguments[-1])
     return result
 
 
@@ -111,6 +129,10 @@ def _store(weight: Any, value: Any) -> None:
     call_in_order(Store.op, weight, value)
 
 
+def _note_write(weight: Any) -> None:
+    call_in_order(NoteWrite.op, weight)
+
+
 def _park_gradient(gradient: Any, weight: Any) -> Any:
     gradient = _as_traced(gradient, "gradient")
     result = call_in_order(ParkGradient.op, gradient, weight)
@@ -125,6 +147,8 @@ def _park_gradient(gradient: Any, weight: Any) -> Any:
 _LOWERINGS: dict[Any, Any] = {
     Fetch: _fetch,
     FetchRows: _fetch_rows,
+    MultiplyExperts: _multiply_experts,
+    NoteWrite: _note_write,
     ParkGradient: _park_gradient,
     ReleaseWeights: _release,
     Store: _store,

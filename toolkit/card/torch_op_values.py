@@ -134,8 +134,13 @@ def _run_at_once(op: OpOverload, arguments: dict[str, Any]) -> Any:
 
 
 def _placed(op: OpOverload, arguments: dict[str, Any], result: Any, value: Any, device: torch.device) -> Any:
+    def copied(target: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        # On a GPU these bytes would not cross the link.
+        quick.card_count_traffic(-tensor.nbytes if tensor.layout == torch.strided else 0, 0)
+        return target.copy_(tensor, non_blocking=True)
+
     def uploaded(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(tensor, device=device).copy_(tensor, non_blocking=True)
+        return copied(torch.empty_like(tensor, device=device), tensor)
 
     if result.alias_info is None:
         return map_values(torch.Tensor, uploaded, value)
@@ -147,7 +152,7 @@ def _placed(op: OpOverload, arguments: dict[str, Any], result: Any, value: Any, 
     argument = next(same)
     given = arguments[argument.name]
     if argument.is_out:
-        (given if given.shape == value.shape else given.resize_(value.shape)).copy_(value, non_blocking=True)
+        copied(given if given.shape == value.shape else given.resize_(value.shape), value)
     return given
 
 

@@ -49,6 +49,9 @@ def user_launch(function: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[st
     bound = function.signature.bind(*args, **{n: v for n, v in kwargs.items() if n in function.arg_names})
     bound.apply_defaults()
     values = bound.arguments
+    if getattr(function, "takes_any_xblock", False) and callable(grid):
+        widest = _MOST_ELEMENTS // values.get("YBLOCK", 1)
+        values["XBLOCK"] = min(widest, 1 << max(values["xnumel"] - 1, 1).bit_length())
     constants = {p.name: values[p.name] for p in function.params if p.is_constexpr}
     arguments = {name: value for name, value in values.items() if name not in constants}
     signature = {name: mangle_type(value) for name, value in arguments.items()}

@@ -152,7 +152,8 @@ def _count_link_traffic(addresses: Any, itemsize: int, is_write: bool) -> None:
     from .driver import quick
 
     if addresses.size and quick.card_is_host_memory(int(addresses.flat[0])):
-        nbytes = len(numpy.unique(addresses)) * itemsize
+        are_distinct = (addresses[1:] > addresses[:-1]).all()
+        nbytes = (addresses.size if are_distinct else len(numpy.unique(addresses))) * itemsize
         quick.card_count_traffic(*((0, nbytes) if is_write else (nbytes, 0)))
 
 

@@ -42,6 +42,9 @@ class VirtualDriver(Driver):
     def free_bytes(self, device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
 
+    def can_launch_triton(self) -> bool:
+        return False
+
     def is_capturing(self) -> bool:
         return False
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from fxpasses.runtime.placement import Item, Kind
+from fxpasses.analysis.dialect.experts import MOST_EXPERTS
+from fxpasses.runtime.experts.cache import can_cache_on
+from fxpasses.runtime.placement import Item, Kind, cache_table_bytes
 from fxpasses.runtime.weights import weight_of
 
 from .moving import storage_of
@@ -19,6 +21,8 @@ _SMALL_BYTES = 2**18
 _MUCH_LARGER = 8
 # Trainable weights that take no more than this share of the budget, such as adapters, stay on the GPU.
 _ADAPTERS_SHARE = 0.25
+# Of an expert's matrix. A weight with a shorter side is more likely a convolution's, or a scale.
+_LEAST_SIDE = 8
 
 
 class Slot(NamedTuple):
@@ -59,6 +63,8 @@ class Entry:
     # Those over it. Each is a slot's tensor, or a part of one, as a quantized weight's scale is.
     tensors: list[torch.Tensor] = field(default_factory=list)
     kind: Kind = Kind.MATRIX
+    # Of a stack.
+    expert_count: int = 0
 
     @property
     def name(self) -> str:
@@ -66,7 +72,7 @@ class Entry:
 
     @property
     def item(self) -> Item:
-        return Item(self.nbytes, self.kind)
+        return Item(self.nbytes, self.kind, self.expert_count)
 
 
 def entries_of(model: nn.Module, device: torch.device, budget: int, *, with_cpu: bool = False) -> list[Entry]:
@@ -86,8 +92,12 @@ def entries_of(model: nn.Module, device: torch.device, budget: int, *, with_cpu:
     entries = [entry for entry in found.values() if entry.nbytes]
     largest = max((entry.nbytes for entry in entries), default=0)
     has_adapters = sum(entry.nbytes for entry in entries if _is_trained(entry)) <= _ADAPTERS_SHARE * budget
+    fits = sum(entry.nbytes for entry in entries) <= budget
     for entry in entries:
         entry.kind = _kind_of(entry, largest, has_adapters)
+        is_read_in_part = entry.kind in (Kind.MATRIX, Kind.TABLE) and (count := _expert_count(entry))
+        if is_read_in_part and not fits and can_cache_on(device):
+            entry.kind, entry.expert_count = Kind.STACK, count
     return entries
 
 
@@ -113,8 +123,22 @@ def _kind_of(entry: Entry, largest: int, has_adapters: bool) -> Kind:
     return Kind.TABLE if is_looked_up and not (weight and weight.is_read_by_a_matmul) else Kind.MATRIX
 
 
+def _expert_count(entry: Entry) -> int:
+    """As its reads have shown, or until then as its shape suggests. 0 for what is no stack of experts."""
+    tensor, weight = entry.tensors[0], weight_of(entry.tensors[0])
+    if weight and (weight.expert_count or weight.is_read_whole):
+        return weight.expert_count
+    # Packed experts have more dimensions.
+    is_stack = tensor.dim() == 3 or (tensor.dim() > 3 and not tensor.is_floating_point())
+    if not is_stack or any(hasattr(slot.module, "kernel_size") for slot in entry.slots):
+        return 0
+    count, has_matrices = tensor.shape[0], sum(size >= _LEAST_SIDE for size in tensor.shape[1:]) > 1
+    are_apart = count * tensor.stride(0) * tensor.itemsize == entry.nbytes
+    return count if has_matrices and are_apart and 1 < count <= MOST_EXPERTS else 0
+
+
 def refuse_a_budget_too_small(entries: list[Entry], budget: int) -> None:
-    """There must be room for what cannot move, and for any one matrix with its layer's vectors."""
+    """There must be room for what cannot move, and for any one matrix or expert with its layer's vectors."""
     if sum(entry.nbytes for entry in entries) <= budget:
         return
     fixed = [entry for entry in entries if entry.kind is Kind.FIXED]
@@ -123,11 +147,12 @@ def refuse_a_budget_too_small(entries: list[Entry], budget: int) -> None:
         if entry.kind is Kind.SMALL:
             vectors[entry.slots[0].path] = vectors.get(entry.slots[0].path, 0) + entry.nbytes
     layers = [
-        (each.nbytes + vectors.get(each.slots[0].path, 0), each.slots[0])
+        (each.nbytes // (each.expert_count or 1) + vectors.get(each.slots[0].path, 0), each.slots[0])
         for each in entries
-        if each.kind is Kind.MATRIX
+        if each.kind in (Kind.MATRIX, Kind.STACK)
     ]
     needed, slot = max(layers, key=lambda layer: layer[0], default=(0, None))
+    needed += sum(cache_table_bytes(entry.expert_count) for entry in entries if entry.expert_count)
     if budget >= (least := needed + sum(entry.nbytes for entry in fixed)):
         return
     reasons = [f"the layer {slot.path or type(slot.module).__name__} takes {needed:,}"] if slot else []

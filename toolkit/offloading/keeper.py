@@ -22,7 +22,7 @@ from .inventory import is_ordinary, slots_of
 from .operands import values_in
 from .torch_identity import change_class, is_offloaded, making_data_for
 from .torch_subclasses import parts_of
-from .torch_tensor import OffloadedTensor, hidden_from_dynamo
+from .torch_tensor import OffloadedTensor, hidden_from_dynamo, watch_data_assignments
 from .torch_traced import is_transforming
 
 Conversion = Callable[[torch.Tensor], torch.Tensor]
@@ -60,6 +60,8 @@ class Keeper:
         self._has_just_checked = False
         self._modules: list[weakref.ref[nn.Module]] = []
         self._marks: list[int] | None = None
+        # Where the weights that have a cache of experts are.
+        self._stacks: list[tuple[weakref.ref[nn.Module], str]] = []
         # The storages that could not leave the GPU, each with the number of its views.
         self._stuck: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
         _install_global_hooks()
@@ -106,6 +108,8 @@ class Keeper:
         if module is self.model or not self._has_just_checked:
             self.place_if_changed()
         self._has_just_checked = module is self.model
+        for owner, name in self._stacks:
+            _look_for_a_write(getattr(owner(), name, None))
 
     def after_loading(self, model: nn.Module, incompatible_keys: Any) -> None:
         """With `assign=True`, the CPU tensors that an offloaded model has saved become its weights."""
@@ -130,6 +134,7 @@ class Keeper:
         if (
             marks == self._marks
             and self.budget.least_window <= self.budget.window
+            and not self.budget.is_outdated
             and not self._is_any_unstuck()
         ):
             return
@@ -167,7 +172,10 @@ class Keeper:
             storages = [moving.storage_of(entry.tensors[0]) for entry in stuck]
             self._stuck = [(weakref.ref(storage), tensor_count(storage)) for storage in storages]
             self.budget.least_window = min(self.budget.least_window, self.budget.window)
+            self._stacks = []
             for slot in slots_of(model):
+                if is_offloaded(slot.tensor) and (weight := weight_of(slot.tensor)) and weight.cache:
+                    self._stacks.append((weakref.ref(slot.module), slot.name))
                 if any(map(is_offloaded, parts_of(slot.tensor))):
                     other = keeper_of(slot.module)
                     if other is None or other.model is None:
@@ -230,6 +238,14 @@ class Keeper:
                 change_class(tensor, OffloadedTensor, tensor.detach())
             return result.plain  # type: ignore[attr-defined]
         return result
+
+
+def _look_for_a_write(stack: Any) -> None:
+    """Native code announces one by raising the tensor's version."""
+    if is_offloaded(stack) and not stack.is_inference() and (weight := weight_of(stack)) and weight.cache:
+        if weight.version != stack._version:
+            weight.cache.forget()
+        weight.version = stack._version
 
 
 def _mark(tensor: torch.Tensor | None) -> int:
@@ -301,6 +317,7 @@ def _unpickled(
 @functools.cache
 def _install_global_hooks() -> None:
     key_caches_on_our_source()
+    watch_data_assignments()
     optimizer_state.watch_optimizers_at_their_first_step()
     nn.modules.module.register_module_parameter_registration_hook(_count_a_replacement)
 

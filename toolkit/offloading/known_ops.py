@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from fxpasses.analysis.dialect.experts import GROUPED_MATMULS
 from fxpasses.analysis.dialect.weights import ONCE, PART, REPEATED, UNKNOWN
 from fxpasses.analysis.torch_internals import OpOverload
 
@@ -67,6 +68,12 @@ class OpFacts:
         self.is_pointwise = torch.Tag.pointwise in tags and op.namespace == "aten"
         self.reshapes = torch.Tag.inplace_view in tags or bool(_RESHAPES.fullmatch(name))
         self.is_view = not self.reshapes and (op.is_view or bool(_VIEWS.fullmatch(name)))
+        self.may_choose_rows = name in (
+            *GROUPED_MATMULS,
+            "aten::index",
+            "aten::index_select",
+            "aten::embedding",
+        )
         # Its results are as large as its operands, and a program may keep one for every weight.
         self.makes_copies = bool(_COPIES.fullmatch(name))
         has_scalars_in_a_tensor = op._overloadname == "Tensor" and "addc" in name

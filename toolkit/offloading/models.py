@@ -50,7 +50,9 @@ def offload(
         keeper_of(model),
         {part.device for slot in slots_of(model) for part in parts_of(slot.tensor)},
     )
-    if devices - {gpu, torch.device("cpu")} or (earlier and earlier.budget.pin_limit != pin_limit):
+    if devices - {gpu, torch.device("cpu")} or (
+        earlier and _must_start_again(model, earlier.budget, pin_limit)
+    ):
         nn.Module.cpu(model)
     keeper = Keeper(model, Budget(limit, pin_limit), gpu)
     try:
@@ -86,6 +88,15 @@ class _GiveHostTensors:
 
     def __call__(self, *arguments: Any) -> None:
         pass
+
+
+def _must_start_again(model: nn.Module, budget: Budget, pin_limit: int | None) -> bool:
+    """A cache that Inductor has captured can be resized only with its weight at another address."""
+    weights = (
+        weight_of(part) for slot in slots_of(model) for part in parts_of(slot.tensor) if is_offloaded(part)
+    )
+    is_pinned_down = any(weight and weight.is_captured for weight in weights)
+    return budget.pin_limit != pin_limit or (not is_pinned_down and any(c.is_captured for c in budget.caches))
 
 
 def _bytes_or_share(value: Any, name: str, whole: Any) -> int | None:

@@ -68,6 +68,7 @@ def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
         else:
             stream.synchronize()
     moved.is_read_by_a_matmul = weight.is_read_by_a_matmul
+    moved.expert_count, moved.whole_reads = weight.expert_count, weight.whole_reads
     for tensor in holders:
         with making_data_for(tensor):
             data = view_of(storage, tensor)
@@ -96,7 +97,9 @@ def adopt(tensor: torch.Tensor, budget: Budget, kind: type, *, is_new: bool = Fa
 
 
 def _make_room(nbytes: int, budget: Budget, kind: type) -> None:
-    room = max(budget.limit - budget.window - budget.resident_bytes, budget.window) - nbytes
+    room = (
+        max(budget.limit - budget.window - budget.resident_bytes - budget.cache_bytes, budget.window) - nbytes
+    )
     waiting = [weight for each in budget.unplaced if (weight := each()) and not weight.name]
     room -= sum(weight.nbytes for weight in waiting)
     while waiting and room < 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fxpasses.runtime.weights import weight_of
 
@@ -26,6 +26,15 @@ def watch(optimizer: Optimizer) -> None:
 def watch_optimizers_at_their_first_step() -> None:
     """For one that was made before `offload`, or unpickled."""
     register_optimizer_step_pre_hook(_at_a_step)
+    register_optimizer_step_post_hook(_after_a_step)
+
+
+def _after_a_step(optimizer: Optimizer, *arguments: Any) -> None:
+    """An extension's optimizer writes from C++, which no cache of experts would hear of."""
+    for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
+        for parameter in filter(is_offloaded, group["params"]):
+            if (weight := weight_of(parameter)) and weight.cache and parameter.requires_grad:
+                weight.cache.forget()
 
 
 def _at_a_step(optimizer: Optimizer, *arguments: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.hub import tqdm
 
+from fxpasses.runtime.experts.cache import ExpertCache
 from fxpasses.runtime.placement import Kind, plan
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
@@ -107,19 +108,43 @@ def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over:
     ]
     leaving = [entry for entry, stays in movable if not stays and not _weight(entry).host]
     coming = [entry for entry, stays in movable if stays and _weight(entry).host]
+    slots = {entries[at]: count for at, count in chosen.slots}
+    _drop_other_caches([entry for entry, _ in movable], slots)
     with _progress(leaving + coming) as advance:
         for entry in leaving + coming:
             holders = moving.holders_of(weight := _weight(entry), entry.tensors)
             if moving.can_move(weight, holders):
                 moving.move(weight, holders, OffloadedTensor).place(budget, entry.name)
             advance(entry.nbytes)
+    _make_caches(slots, device)
     for entry, _ in movable:
         # A resident matrix looks offloaded too, so that all the blocks of a model share one compile.
         _give_class(entry, bool(_weight(entry).host) or not (fits or entry.kind is Kind.SMALL))
     on_the_host = [host for entry, _ in movable if (host := _weight(entry).host)]
     _note_pinning(budget, sum(host.page_bytes for host in on_the_host if not host.is_pinned), device)
     budget.spare.clear()
+    budget.is_outdated = False
     return stuck
+
+
+def _drop_other_caches(entries: list[Entry], slots: dict[Entry, int]) -> None:
+    """Before anything takes their room. One that a CUDA graph uses stays as it is."""
+    for entry in entries:
+        weight = _weight(entry)
+        if (cache := weight.cache) and not cache.is_captured:
+            if entry not in slots or entry.expert_count != cache.expert_count:
+                cache.resize(0)
+                weight.cache = None
+            elif slots[entry] != cache.slot_count:
+                cache.resize(0)
+
+
+def _make_caches(slots: dict[Entry, int], device: torch.device) -> None:
+    for entry, count in slots.items():
+        if (weight := _weight(entry)).host:
+            cache = weight.cache = weight.cache or ExpertCache(weight, entry.expert_count, device)
+            if count != cache.slot_count and not cache.is_captured:
+                cache.resize(count)
 
 
 def _weight(entry: Entry) -> Weight:

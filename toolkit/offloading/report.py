@@ -29,6 +29,13 @@ class PlacedWeight(NamedTuple):
     place: Place
     # False for a resident weight, and for an embedding table, of which only some rows are read.
     is_sent: bool
+    # Of a stack of experts, of which a step sends only the chosen ones that its cache lacks.
+    experts: int = 0
+    cached_experts: int = 0
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.nbytes // (self.experts or 1) * self.cached_experts
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,13 @@ class Placement:
 
     Attributes:
         weights: Each weight's `name`, `nbytes` and `place`, which is "gpu", "pinned" or "pageable".
+            A stack of experts also has `experts` and `cached_experts`.
         max_weight_bytes: The model's budget.
         window_bytes: The part of the budget that holds the uploads in flight.
         link_bytes_per_second: The rate that `step_seconds` assumes.
         reads_in_place: For each op that has read weights with no upload, how often it has read each.
+        chosen_bytes: Of the experts that routers have chosen since the caches were made, but in long prompts.
+        missed_bytes: The part of those that has crossed the link.
     """
 
     weights: tuple[PlacedWeight, ...]
@@ -48,6 +58,8 @@ class Placement:
     window_bytes: int
     link_bytes_per_second: float
     reads_in_place: dict[str, dict[str, int]]
+    chosen_bytes: int = 0
+    missed_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:
@@ -55,9 +67,14 @@ class Placement:
         return self._bytes_at("gpu")
 
     @property
+    def cache_bytes(self) -> int:
+        """The part of the budget that holds copies of experts."""
+        return sum(weight.cached_bytes for weight in self.weights)
+
+    @property
     def step_bytes(self) -> int:
-        """What a step uploads, if it reads each weight once."""
-        return sum(weight.nbytes for weight in self.weights if weight.is_sent)
+        """What a step uploads if it reads each weight once, and so every expert, as a long prompt does."""
+        return sum(weight.nbytes - weight.cached_bytes for weight in self.weights if weight.is_sent)
 
     @property
     def step_seconds(self) -> float:
@@ -69,6 +86,7 @@ class Placement:
 
     def _summary(self) -> list[tuple[str, str]]:
         rate = f"{self.link_bytes_per_second / 1e9:.0f} GB/s"
+        stacks = [weight for weight in self.weights if weight.experts]
         lines = [
             ("Budget", f"{_size(self.max_weight_bytes)}, of which {_size(self.window_bytes)} is for uploads"),
             (
@@ -76,10 +94,17 @@ class Placement:
                 ", ".join(f"{_size(n)} {_PLACES[at]}" for at in _PLACES if (n := self._bytes_at(at))),
             ),
             (
-                "A step sends",
+                "A prompt sends" if stacks else "A step sends",
                 f"{_size(self.step_bytes)}, in {self.step_seconds * 1e3:,.1f} ms at {rate} (modelled)",
             ),
         ]
+        if stacks:
+            share = self.cache_bytes / sum(weight.nbytes for weight in stacks)
+            sent = self.missed_bytes / (self.chosen_bytes or 1)
+            misses = f". {sent:.0%} of the chosen ones have crossed the link" * bool(self.chosen_bytes)
+            lines.append(
+                ("Experts", f"{_size(self.cache_bytes)} cached, which is {share:.0%} of them{misses}")
+            )
         for reader, counts in self.reads_in_place.items():
             more = f" and {len(counts) - _NAMES_SHOWN} more" * (len(counts) > _NAMES_SHOWN)
             names = ", ".join(list(counts)[:_NAMES_SHOWN]) + more
@@ -144,6 +169,7 @@ def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] 
     budget, device = keepers[0].budget, keepers[0].device
     if not isinstance(profile, DeviceProfile):
         profile = DeviceProfile.load(profile) if profile else profile_of(device)
+    counts = [cache.counted_bytes() for keeper in keepers for cache in keeper.budget.caches]
     return Placement(
         tuple(map(_placed, entries_of(model, device, budget.limit))),
         sum(keeper.budget.limit for keeper in keepers),
@@ -154,6 +180,7 @@ def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] 
             for keeper in keepers
             for reader, counts in keeper.budget.reads_in_place.items()
         },
+        *map(sum, zip(*counts, strict=True)),
     )
 
 
@@ -162,6 +189,8 @@ def _placed(entry: Entry) -> PlacedWeight:
     if weight is None or weight.host is None:
         return PlacedWeight(entry.name, entry.nbytes, "gpu", is_sent=False)
     place: Place = "pinned" if weight.host.is_pinned else "pageable"
+    if cache := weight.cache:
+        return PlacedWeight(entry.name, entry.nbytes, place, True, cache.expert_count, cache.slot_count)
     return PlacedWeight(entry.name, entry.nbytes, place, is_sent=entry.kind is not Kind.TABLE)
 
 

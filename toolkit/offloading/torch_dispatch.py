@@ -49,8 +49,10 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
     written = values_in(kind, targets) if targets else []
     if torch_traced.is_tracing(tensor for tensor in tensors if isinstance(tensor, kind)):
         return torch_traced.run(kind, op, facts, args, kwargs, written)
-    if (shortcut := _SHORTCUTS.get(op)) and (result := shortcut(*args, **kwargs)) is not None:
+    if op is aten._to_copy.default and (result := _downloaded(*args, **kwargs)) is not None:
         return result
+    if facts.may_choose_rows and (read := torch_traced.chosen_read_of(kind, op, args, kwargs)):
+        return read[0].kernel(*read[1])
     if facts.is_over_lists and len(args[0]) > 1 and "out" not in kwargs:
         return _run_on_each(op, args, kwargs)
     try:
@@ -197,11 +199,6 @@ def _reshape(kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return args[0] if result is unwrapped(args[0]) else result
 
 
-def _rows(table: Any, indices: torch.Tensor, *gradient_options: Any) -> torch.Tensor | None:
-    is_simple = table.dim() == 2 and type(indices) is torch.Tensor
-    return weight_access.fetch_rows(table.plain, indices) if is_simple else None
-
-
 def _downloaded(tensor: Any, **options: Any) -> torch.Tensor | None:
     """A copy for the host need not cross the link twice."""
     weight = weight_of(tensor)
@@ -209,7 +206,3 @@ def _downloaded(tensor: Any, **options: Any) -> torch.Tensor | None:
     if weight and weight.host and is_for_the_host and options.get("dtype") in (None, tensor.dtype):
         return aten._to_copy.default(weight_access.host_values(tensor.plain, weight), **options)
     return None
-
-
-# None means that this call takes the usual way after all.
-_SHORTCUTS: dict[Any, Any] = {aten.embedding.default: _rows, aten._to_copy.default: _downloaded}

@@ -5,6 +5,7 @@ writes. It acts below autograd, so what autograd saves for backward is this tens
 """
 
 import functools
+import re
 import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
@@ -21,8 +22,19 @@ from fxpasses.runtime.weights import Weight, weight_of
 
 from . import copying, moving, optimizer_state, torch_dispatch, torch_higher_order
 from .torch_identity import change_class, plain_alias, set_data, track, untrack, unwrapped
+from .torch_traced import stands_in_for_the_pass
 
 _BASE: Any = torch._C.TensorBase
+# The modules that take an address only to tell tensors apart, or to save them.
+_ONLY_READERS = re.compile(
+    r"torch\.(_dynamo|_functorch|_subclasses|fx|serialization)\b|safetensors\b|huggingface_hub\.serialization"
+    r"|transformers\.(modeling_utils|pytorch_utils)|accelerate\.utils\.(modeling|other)|peft\.utils\.other"
+)
+
+
+def _is_called_by_a_reader() -> bool:
+    """For a method to ask of its own caller."""
+    return bool(_ONLY_READERS.match(sys._getframe(2).f_globals.get("__name__", "")))
 
 
 def hidden_from_dynamo(function: Any) -> Any:
@@ -81,7 +93,8 @@ class OffloadedTensor(torch.Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         layout = self.shape, self.stride(), self.storage_offset()
-        return f"{layout} {self.dtype} {self.device} {self.requires_grad} {self.can_be_captured}"
+        traced_as = self.can_be_captured, stands_in_for_the_pass()
+        return f"{layout} {self.dtype} {self.device} {self.requires_grad} {traced_as}"
 
     @classmethod
     @hidden_from_dynamo
@@ -142,29 +155,29 @@ class OffloadedTensor(torch.Tensor):
             optimizer_state.watch(caller.f_locals["self"])
         return _BASE.is_leaf.__get__(self)
 
-    def expose(self) -> None:
+    def expose(self, *, may_keep: bool = True) -> None:
         """Prepares for code that takes its address, and so may read or write it unseen."""
         if (weight := weight_of(self)) is not None:
             if not weight.is_addressable:
                 reason = "the address of an offloaded tensor is needed, which is not in pinned memory"
                 weight = moving.bring_to_the_gpu(self, type(self), reason)
-            self._hand_out(weight)
+            self._hand_out(weight, may_keep)
             weight.note_read_in_place("code that took its address", is_expected=True)
 
-    def _hand_out(self, weight: Weight) -> None:
+    def _hand_out(self, weight: Weight, may_keep: bool) -> None:
         weight_access.use(weight, self.device)
-        weight.note_unseen_write()
+        weight.note_unseen_write(may_recur=may_keep)
 
     @hidden_from_dynamo
     def data_ptr(self) -> int:
-        self.expose()
+        self.expose(may_keep=not _is_called_by_a_reader())
         return _BASE.data_ptr(self)
 
     @hidden_from_dynamo
     def untyped_storage(self) -> torch.UntypedStorage:
         # Savers compare storages to find tied weights, so this must not need room on the GPU.
         if (weight := weight_of(self)) is not None:
-            self._hand_out(weight)
+            self._hand_out(weight, not _is_called_by_a_reader())
         return moving.storage_of(self)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
@@ -194,6 +207,24 @@ class OffloadedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copying.for_saving(self).__reduce_ex__(protocol)
+
+
+@functools.cache
+def watch_data_assignments() -> torch.library.Library:
+    """After `plain.data = weight`, the plain tensor can write to the weight. Only this op tells of that."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    @hidden_from_dynamo
+    def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
+        is_aliased = type(source) is OffloadedTensor and type(target) is not OffloadedTensor
+        if is_aliased and (weight := weight_of(source)):
+            weight.note_unseen_write()
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    # Only calls with a subclass among their operands have this key.
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, is_compatible, "PythonTLSSnapshot")
+    return library
 
 
 torch_higher_order.add_rules(OffloadedTensor)

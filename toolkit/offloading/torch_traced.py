@@ -7,9 +7,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from fxpasses.analysis.dialect import Fetch, FetchRows, HostGradient, ParkGradient, Store
+from fxpasses.analysis.dialect import Fetch, HostGradient, NoteWrite, ParkGradient, Store
+from fxpasses.analysis.dialect.experts import chosen_read
 from fxpasses.analysis.dialect.op import library
 from fxpasses.analysis.dialect.weights import PART
+from fxpasses.passes.infra.switches import config
+from fxpasses.passes.infra.torch_internals import is_in_a_hook
 from fxpasses.runtime.torch_storages import is_in_backward
 
 from .known_ops import NOTHING, OpFacts
@@ -30,6 +33,23 @@ def is_transforming() -> bool:
     return is_tracing() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+def stands_in_for_the_pass() -> bool:
+    """Whether tracing must do the work of `GatherExperts`, as for stock's backend, which `generate` uses."""
+    return not (config.is_off("gather-experts") or is_in_a_hook("gather-experts"))
+
+
+def chosen_read_of(
+    kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[Any]] | None:
+    """Our op and its arguments, if the call reads the rows of an offloaded weight that other data choose."""
+    if read := chosen_read(op, args, kwargs):
+        ours, position, operands = read
+        if [at for at, operand in enumerate(operands) if isinstance(operand, kind)] == [position]:
+            weight = operands[position]
+            return ours.op, [*map(unwrapped, operands), weight.can_be_captured]
+    return None
+
+
 def run(
     kind: Any, op: Any, facts: OpFacts, args: Sequence[Any], kwargs: dict[str, Any], written: list[Any]
 ) -> Any:
@@ -39,8 +59,12 @@ def run(
         return return_and_correct_aliasing(op, tuple(args), kwargs, args[0]) if is_of_a_weight else result
     tensors = values_in(torch.Tensor, (args, kwargs))
     others = [tensor for tensor in tensors if not isinstance(tensor, kind) and tensor.is_cuda]
-    if op is aten.embedding.default and others and args[0].dim() == 2:
-        return FetchRows.op(args[0].plain, args[1], args[0].can_be_captured)
+    if (
+        facts.may_choose_rows
+        and stands_in_for_the_pass()
+        and (read := chosen_read_of(kind, op, args, kwargs))
+    ):
+        return read[0](*read[1])
     access, fetched = facts.access_for(tensors), dict[int, torch.Tensor]()
     after = next((tensor for tensor in others if tensor.dim() > 1), None)
 
@@ -54,6 +78,7 @@ def run(
         # AOTAutograd writes a mutated input back this way, once the graph is no longer being functionalized.
         if isinstance(args[0].plain, FakeTensor):
             aten.copy_.default(args[0].plain, unwrapped(args[1]))
+            NoteWrite.op(args[0].plain)
         else:
             Store.op(args[0].plain, map_values(kind, fetch, args[1]))
         return args[0]

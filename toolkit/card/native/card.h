@@ -117,6 +117,8 @@ bool holds_the_gil();
 
 // graphs.cpp. A mark stands for an event that was recorded during a capture.
 void capture_work(Stream& stream, Work work);
+// For an external event, which each replay records or waits for as a program would.
+void capture_call(Stream& stream, std::function<void(Stream&)> call);
 size_t capture_record(Stream& stream);
 cudaError_t capture_wait(Stream& stream, Graph* graph, size_t mark);
 cudaError_t refuse_in_capture(Stream& stream, const char* call);

@@ -19,6 +19,16 @@ Point recorded_point(cudaEvent_t handle) {
   return event_of(handle).point;
 }
 
+void record(cudaEvent_t handle, Stream& stream) {
+  event_of(handle) = {tail_of(stream), 0, stream.capture, stream.capture ? capture_record(stream) : 0};
+  if (!stream.capture) trace("record", handle, stream);
+}
+
+void wait(cudaEvent_t handle, Stream& stream) {
+  trace("wait", stream, handle);
+  wait_in_stream(stream, event_of(handle).point);
+}
+
 cudaError_t refuse_captured_event() {
   return fail(cudaErrorCapturedEvent, "operation not permitted on an event last recorded in a capturing stream");
 }
@@ -46,25 +56,29 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
   spend(figures().event_call_time);
   Locked locked;
-  Stream& stream = stream_of(stream_handle);
-  event_of(handle) = {tail_of(stream), 0, stream.capture, stream.capture ? capture_record(stream) : 0};
-  if (!stream.capture) trace("record", handle, stream);
+  record(handle, stream_of(stream_handle));
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t stream, unsigned flags) {
-  return flags ? lacks("cudaEventRecordExternal") : cudaEventRecord(handle, stream);
+  Locked locked;
+  if (!flags || !stream_of(stream).capture) return cudaEventRecord(handle, stream);
+  capture_call(stream_of(stream), [handle](Stream& replaying) { record(handle, replaying); });
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, unsigned flags) {
-  if (flags) return lacks("cudaEventWaitExternal");
   spend(figures().event_call_time);
   Locked locked;
   Stream& stream = stream_of(stream_handle);
   Event& event = event_of(handle);
-  if (stream.capture || event.capture) return capture_wait(stream, event.capture, event.mark);
-  trace("wait", stream, handle);
-  wait_in_stream(stream, event.point);
+  if (flags && stream.capture) {
+    capture_call(stream, [handle](Stream& replaying) { wait(handle, replaying); });
+  } else if (stream.capture || event.capture) {
+    return capture_wait(stream, event.capture, event.mark);
+  } else {
+    wait(handle, stream);
+  }
   return cudaSuccess;
 }
 

@@ -7,11 +7,12 @@
 namespace card {
 
 struct GraphNode {
-  enum { WORK, RECORD, WAIT } kind;
+  enum { WORK, RECORD, WAIT, CALL } kind;
   size_t branch;
   Work work;
   // For a wait, the index of the node that records its event.
   size_t mark;
+  std::function<void(Stream&)> call = nullptr;
 };
 
 struct Graph {
@@ -43,7 +44,7 @@ bool is_joined(const Graph& graph) {
   for (size_t index = 0; index < graph.nodes->size(); index++) {
     const GraphNode& node = (*graph.nodes)[index];
     Counts& counts = seen[node.branch];
-    if (node.kind == GraphNode::WORK) counts[node.branch]++;
+    if (node.kind == GraphNode::WORK || node.kind == GraphNode::CALL) counts[node.branch]++;
     if (node.kind == GraphNode::RECORD) marks[index] = counts;
     for (size_t each = 0; node.kind == GraphNode::WAIT && each < counts.size(); each++) {
       counts[each] = std::max(counts[each], marks[node.mark][each]);
@@ -58,6 +59,11 @@ bool is_joined(const Graph& graph) {
 }  // namespace
 
 void capture_work(Stream& stream, Work work) { add_node(stream, GraphNode::WORK, std::move(work)); }
+
+void capture_call(Stream& stream, std::function<void(Stream&)> call) {
+  size_t index = add_node(stream, GraphNode::CALL);
+  (*stream.capture->nodes)[index].call = std::move(call);
+}
 
 size_t capture_record(Stream& stream) { return add_node(stream, GraphNode::RECORD); }
 
@@ -157,6 +163,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
     const GraphNode& node = (*graph.nodes)[index];
     Stream& branch = *graph.branches[node.branch];
     if (node.kind == GraphNode::WORK) submit(branch, node.work);
+    if (node.kind == GraphNode::CALL) {
+      Locked locked;
+      node.call(branch);
+    }
     if (node.kind == GraphNode::RECORD) {
       trace("record", &node, branch);
       marks[index] = tail_of(branch);

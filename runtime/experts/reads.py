@@ -1,0 +1,121 @@
+"""What `fetch_rows` and `multiply_experts` do when they run. Every tensor here is a plain one."""
+
+import functools
+
+import torch
+
+from fxpasses.analysis.dialect.experts import MOST_EXPERTS, op_named, rows_of
+from fxpasses.analysis.dialect.weights import REPEATED
+from fxpasses.runtime import weight_access
+from fxpasses.runtime.streams import is_capturing
+from fxpasses.runtime.torch_storages import with_flags_of
+from fxpasses.runtime.weights import Weight, weight_of
+
+from . import launches, parts
+from .launches import Found, Part
+
+# A table of smaller rows is read in place, unless its shape says that it is a stack.
+_LEAST_EXPERT_BYTES = 2**16
+
+
+def fetch_rows(
+    table: torch.Tensor, ids: torch.Tensor, wraps: bool, *for_the_compiler: object, keeps_address: bool = True
+) -> torch.Tensor:
+    """`table[ids]`, for which only the rows that are not on the GPU cross the link."""
+    if (weight := weight_of(table)) is not None:
+        weight_access.use(weight, table.device, keeps_address=keeps_address)
+    if weight is None or not (table.numel() and ids.numel()):
+        return rows_of(table, ids, wraps)
+    if _has_cache_for(table, weight, _LEAST_EXPERT_BYTES):
+        return _gathered(table, weight, ids, wraps)
+    if weight.is_addressable:
+        return rows_of(table, ids, wraps)
+    if is_capturing(table.device):
+        return rows_of(weight_access.fetch(table), ids, wraps)
+    # Kernels cannot reach the table, so the host collects the rows that it sends.
+    wanted = ids.cpu()
+    return rows_of(weight_access.host_values(table, weight), wanted, wraps).to(
+        table.device, non_blocking=True
+    )
+
+
+def _gathered(stack: torch.Tensor, weight: Weight, ids: torch.Tensor, wraps: bool) -> torch.Tensor:
+    cache, flat, shape = parts.cache_of(weight), ids.contiguous().view(-1), (*ids.shape, *stack.shape[1:])
+
+    def gather_into(words: torch.Tensor) -> torch.Tensor:
+        read = functools.partial(launches.gather, result=words, ids=flat, wraps=wraps)
+        parts.read_chosen(weight, flat, flat.numel(), read)
+        return words
+
+    if stack.is_contiguous() and not (stack.is_conj() or stack.is_neg()):
+        result = stack.new_empty(shape)
+        gather_into(cache.as_rows(result.view(-1)))
+        return result
+    # With the strides that torch would give, since the next op may choose its kernel by them.
+    result = torch.empty_like(rows_of(_as_meta(stack), _as_meta(ids), wraps), device=stack.device)
+    return result.copy_(_as_experts_of(stack, gather_into(cache.new_rows(flat.numel()))).view(shape))
+
+
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def multiply_experts(
+    rows: torch.Tensor,
+    stack: torch.Tensor,
+    offsets: torch.Tensor,
+    matmul: str,
+    *for_the_compiler: object,
+    keeps_address: bool = True,
+) -> torch.Tensor:
+    """Runs the grouped matmul on the cache's slots, with the rows put into the order of those."""
+    op, weight = op_named(matmul), weight_of(stack)
+    if weight is None:
+        return op(rows, stack, offsets)
+    if not (rows.numel() and stack.numel() and _has_cache_for(stack, weight, 0)):
+        result = op(rows, weight_access.borrow(stack, REPEATED, keeps_address=keeps_address), offsets)
+        weight_access.release_weights(stack.device)
+        return result
+    weight_access.use(weight, stack.device, keeps_address=keeps_address)
+    offsets, by_place, results = offsets.contiguous(), _empty_like(rows), list[torch.Tensor]()
+
+    def read(part: Part, found: Found) -> None:
+        part_offsets = offsets.new_empty(part.words.shape[0])
+        launches.regroup(rows, by_place, offsets, found, part, part_offsets)
+        products = op(by_place, _as_experts_of(stack, part.words), part_offsets)
+        if not results:
+            # The rows past the last offset belong to no expert.
+            results.append(_empty_like(products).zero_())
+        launches.regroup(products, results[0], offsets, found, part)
+
+    parts.read_chosen(weight, offsets, rows.shape[0], read, are_offsets=True)
+    return results[0]
+
+
+def _has_cache_for(view: torch.Tensor, weight: Weight, least_bytes: int) -> bool:
+    """Whether the view's rows are the experts of the weight's cache. If they might be, placement is told."""
+    count, row_bytes = view.shape[0], view.stride(0) * view.itemsize
+    sizes = zip(view.shape[1:], view.stride()[1:], strict=True)
+    last = view.storage_offset() + sum((size - 1) * stride for size, stride in sizes)
+    if count * row_bytes != weight.nbytes or last >= view.stride(0) or not 1 < count <= MOST_EXPERTS:
+        return False
+    has_cache = weight.cache is not None and weight.cache.expert_count == count
+    if not weight.expert_count and weight.name and (has_cache or row_bytes >= least_bytes):
+        weight.expert_count = count
+        weight.budget.is_outdated |= weight.host is not None and not has_cache
+    return has_cache
+
+
+def _as_experts_of(stack: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
+    """Views each row of the words as the stack does one of its experts."""
+    shape = (words.shape[0], *stack.shape[1:])
+    experts = words.view(stack.dtype).as_strided(shape, stack.stride(), stack.storage_offset())
+    return with_flags_of(stack, experts)
+
+
+def _empty_like(matrix: torch.Tensor) -> torch.Tensor:
+    """With the padding between its rows or columns, which a grouped matmul wants for alignment."""
+    (inner, length), (outer, _) = sorted(zip(matrix.stride(), matrix.shape, strict=True))
+    if inner == 1 and outer >= length:
+        return matrix.new_empty_strided(matrix.shape, matrix.stride())
+    return torch.empty_like(matrix)
