@@ -4,33 +4,32 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import Fetch, Store
-from fxpasses.analysis.dialect.experts import GROUPED_MATMULS, chosen_read
+from fxpasses.analysis.dialect import Fetch, FetchChosen, Store
+from fxpasses.analysis.dialect.experts import GROUPED_OPS, chosen_read, grouped_operands
 from fxpasses.analysis.graph.aliases import owner_of
-from fxpasses.analysis.graph.nodes import Stage, op_name, value_of
+from fxpasses.analysis.graph.effects import Effect, effect_of
+from fxpasses.analysis.graph.nodes import Stage, argument, op_name, tensor_of, value_of
 from fxpasses.analysis.graph.transfers import hinted_bytes
+from fxpasses.analysis.shapes.prover import statically_known
 
 from .infra.base import Pass
 from .infra.builders import insert, replace
 from .infra.remarks import Remark
 
-# These read the experts that their offsets choose, too.
-_OTHER_GROUPED = (
-    *GROUPED_MATMULS,
-    "aten::_scaled_grouped_mm",
-    "aten::_scaled_grouped_mm_v2",
-    "transformers::grouped_mm_fallback_backward",
-)
+aten = torch.ops.aten
+_CASTS = ("prims::convert_element_type", "aten::_to_copy")
+_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.clone.default)
 
 
 @dataclass(frozen=True)
 class GatherExperts(Pass):
     """Finds the reads of an offloaded weight that depend on data, and sends them through its cache.
 
-    They are `weight[ids]`, `index_select`, `embedding`, and a grouped matmul with its offsets. Without the
-    pass a grouped matmul needs every expert on the GPU, and a gather crosses the link at every step.
+    They are `weight[ids]`, `index_select`, `embedding`, and a grouped matmul with its offsets, also behind
+    a dequantization. Without the pass a grouped matmul needs every expert, and a gather gets no hits.
 
     >>> import torch
     >>> import fxpasses
@@ -49,22 +48,69 @@ class GatherExperts(Pass):
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         stores = Store.all_in(graph)
         for fetch in Fetch.all_in(graph):
+            nbytes = hinted_bytes(value_of(fetch.node))
+            message = (
+                f"of these {nbytes:,} bytes, only the chosen rows that are not on the GPU cross the link"
+            )
+            # A read that moved past a write would see the new values.
             writes = [store.node for store in stores if owner_of(store.weight) is owner_of(fetch.weight)]
-            for reader in [user for user in fetch.node.users if hasattr(user.target, "_schema")]:
-                if not any(fetch.node < write < reader for write in writes):
-                    yield from self._rewrite_read(fetch, reader)
+            for user in list(fetch.node.users):
+                steps, reader = _steps_to_a_reader(fetch.node, user)
+                if any(fetch.node < write < reader for write in writes) or not hasattr(
+                    reader.target, "_schema"
+                ):
+                    continue
+                if new := (None if steps else _read_directly(fetch, user)) or _fetch_chosen(
+                    fetch, steps, reader
+                ):
+                    yield self.applied(new, message)
+                elif op_name(reader) in GROUPED_OPS and value_of(fetch.node).dim() > 2:
+                    reason = f"this form of {op_name(reader)} reads all these {nbytes:,} bytes"
+                    yield self.declined(reader, reason, "give it the rows first, the stack second, and offs")
             if not fetch.node.users:
                 graph.erase_node(fetch.node)
 
-    def _rewrite_read(self, fetch: Fetch, reader: fx.Node) -> Iterator[Remark]:
-        nbytes = hinted_bytes(value_of(fetch.node))
-        if read := chosen_read(reader.target, reader.args, reader.kwargs, value_of):
-            kind, position, operands = read
-            if operands[position] is fetch.node:
-                operands[position] = fetch.weight
-                replace(reader, new := insert(kind(*operands, fetch.is_pinned), before=reader))
-                what = "only the chosen rows that are not on the GPU cross the link"
-                yield self.applied(new, f"of these {nbytes:,} bytes, {what}")
-        elif op_name(reader) in _OTHER_GROUPED and value_of(fetch.node).dim() == 3:
-            message = f"this form of {op_name(reader)} needs all these {nbytes:,} bytes on the GPU at once"
-            yield self.declined(reader, message, "use grouped_mm(rows, stack, offs=...) or stack[ids]")
+
+def _read_directly(fetch: Fetch, reader: fx.Node) -> fx.Node | None:
+    if read := chosen_read(reader.target, reader.args, reader.kwargs, value_of):
+        kind, position, operands = read
+        if operands[position] is fetch.node:
+            operands[position] = fetch.weight
+            replace(reader, new := insert(kind(*operands, fetch.is_pinned), before=reader))
+            return new
+    return None
+
+
+def _fetch_chosen(fetch: Fetch, steps: list[fx.Node], reader: fx.Node) -> fx.Node | None:
+    """For a grouped op with further operands, or one whose experts are first dequantized."""
+    operands = grouped_operands(reader.target, reader.args, reader.kwargs, value_of)
+    if operands is None or operands[1] is not [fetch.node, *steps][-1]:
+        return None
+    rows, _, offsets = operands
+    new = insert(FetchChosen(fetch.weight, rows, offsets, fetch.is_pinned), before=reader)
+    [*steps, reader][0].replace_input_with(fetch.node, new)
+    # They now depend on the offsets.
+    for step in steps:
+        reader.prepend(step)
+    return new
+
+
+def _steps_to_a_reader(weight: fx.Node, user: fx.Node) -> tuple[list[fx.Node], fx.Node]:
+    """Follows the ops that work on each expert by itself, as long as each result has one user."""
+    steps: list[fx.Node] = []
+    while len(user.users) == 1 and _keeps_experts_apart(user, steps[-1] if steps else weight):
+        steps.append(user)
+        user = next(iter(user.users))
+    return steps, user
+
+
+def _keeps_experts_apart(node: fx.Node, operand: fx.Node) -> bool:
+    before, after = value_of(operand), tensor_of(node)
+    if after is None or not (before.dim() and after.dim()) or effect_of(node) is not Effect.NONE:
+        return False
+    if not statically_known(before.shape[0] == after.shape[0]):
+        return False
+    if node.target is aten.permute.default:
+        return argument(node, 1, "dims")[0] == 0
+    is_pointwise = op_name(node) in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return node.target in _RESHAPES or (is_pointwise and before.dim() == after.dim())

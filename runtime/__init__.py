@@ -29,6 +29,7 @@ _KERNELS: dict[type[dialect.Op], Callable[..., Any]] = {
     dialect.Pack: packing.pack,
     dialect.Unpack: packing.unpack,
     dialect.Fetch: weight_access.fetch,
+    dialect.FetchChosen: reads.fetch_chosen,
     dialect.FetchRows: reads.fetch_rows,
     dialect.MultiplyExperts: reads.multiply_experts,
     dialect.ReleaseWeights: weight_access.release_weights,

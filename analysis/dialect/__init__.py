@@ -6,7 +6,7 @@ from the passes only.
 """
 
 from .checks import Checked, RaiseIf
-from .experts import FetchRows, MultiplyExperts
+from .experts import FetchChosen, FetchRows, MultiplyExperts
 from .op import Op, view_of
 from .packing import Join, Pack, Unpack
 from .streams import EnterStream, KeepAlive, LeaveStream, RecordStream, StreamBoundary, StreamPlan, Sync
@@ -18,6 +18,7 @@ __all__ = [
     "Checked",
     "EnterStream",
     "Fetch",
+    "FetchChosen",
     "FetchRows",
     "FinishUploads",
     "HoldsHost",

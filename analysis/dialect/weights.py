@@ -12,11 +12,11 @@ from .op import Op, Tensor, Viewed, Written
 REPEATED, ONCE, PART, UNKNOWN = ACCESSES = "repeated", "once", "part", "unknown"
 
 
-def _fake_copy(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
+def fake_copy(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
-class Fetch(Op, name="fetch", returns="Tensor", fake=_fake_copy, is_capturable=True):
+class Fetch(Op, name="fetch", returns="Tensor", fake=fake_copy, is_capturable=True):
     """The values of a weight, or of a view of one, where the op that reads them is quickest."""
 
     weight: Tensor
@@ -59,7 +59,7 @@ class HostGradient(Op, name="host_gradient", returns="Tensor", fake=None, is_tra
     weight: Viewed
 
 
-class ParkGradient(Op, name="park_gradient", returns="Tensor", fake=_fake_copy):
+class ParkGradient(Op, name="park_gradient", returns="Tensor", fake=fake_copy):
     """The gradient, in host memory if its weight is. The download runs beside the rest of backward."""
 
     gradient: Tensor

@@ -7,6 +7,7 @@ from torch._inductor.virtualized import V
 
 from fxpasses.analysis.dialect import (
     Fetch,
+    FetchChosen,
     FetchRows,
     MultiplyExperts,
     NoteWrite,
@@ -84,6 +85,12 @@ def _multiply_experts(rows: Any, stack: Any, offsets: Any, matmul: str, is_pinne
     return _read_chosen(MultiplyExperts.op, *operands, matmul, is_pinned)
 
 
+def _fetch_chosen(stack: Any, rows: Any, offsets: Any, is_pinned: bool) -> Any:
+    result = _read_chosen(FetchChosen.op, _as_traced(stack, "stack"), rows, offsets, is_pinned)
+    _never_reused(result)
+    return result
+
+
 def _read_chosen(op: Any, *arguments: Any) -> Any:
     result = ir.TensorBox.create(call_directly(op, *arguments))
     own_allocation(result)
@@ -146,6 +153,7 @@ def _park_gradient(gradient: Any, weight: Any) -> Any:
 
 _LOWERINGS: dict[Any, Any] = {
     Fetch: _fetch,
+    FetchChosen: _fetch_chosen,
     FetchRows: _fetch_rows,
     MultiplyExperts: _multiply_experts,
     NoteWrite: _note_write,

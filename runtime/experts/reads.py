@@ -1,4 +1,4 @@
-"""What `fetch_rows` and `multiply_experts` do when they run. Every tensor here is a plain one."""
+"""What the ops that read chosen experts do when they run. Every tensor here is a plain one."""
 
 import functools
 
@@ -72,7 +72,7 @@ def multiply_experts(
     op, weight = op_named(matmul), weight_of(stack)
     if weight is None:
         return op(rows, stack, offsets)
-    if not (rows.numel() and stack.numel() and _has_cache_for(stack, weight, 0)):
+    if not _is_grouped_by_its_cache(rows, stack, offsets, weight):
         result = op(rows, weight_access.borrow(stack, REPEATED, keeps_address=keeps_address), offsets)
         weight_access.release_weights(stack.device)
         return result
@@ -90,6 +90,38 @@ def multiply_experts(
 
     parts.read_chosen(weight, offsets, rows.shape[0], read, are_offsets=True)
     return results[0]
+
+
+def fetch_chosen(
+    stack: torch.Tensor,
+    rows: torch.Tensor,
+    offsets: torch.Tensor,
+    *for_the_compiler: object,
+    keeps_address: bool = True,
+) -> torch.Tensor:
+    """For a reader that needs the whole stack's shape. The copy takes its room from the budget."""
+    weight = weight_of(stack)
+    if weight is None or not _is_grouped_by_its_cache(rows, stack, offsets, weight) or stack.storage_offset():
+        return weight_access.fetch(stack, keeps_address=keeps_address)
+    caller, cache = (
+        weight_access.use(weight, stack.device, keeps_address=keeps_address),
+        parts.cache_of(weight),
+    )
+    with cache.pool.lock:
+        capture = cache.pool.runtime.driver.capture_id(caller)
+        cache.pool.window(caller).make_room(weight.nbytes, weight.budget, capture)
+    words, every = cache.new_rows(cache.expert_count), torch.arange(cache.expert_count, device=stack.device)
+    read = functools.partial(launches.gather, result=words, ids=every)
+    parts.read_chosen(weight, offsets.contiguous(), rows.shape[0], read, are_offsets=True)
+    return _as_experts_of(stack, words)
+
+
+def _is_grouped_by_its_cache(
+    rows: torch.Tensor, stack: torch.Tensor, offsets: torch.Tensor, weight: Weight
+) -> bool:
+    """torch itself reports offsets of the wrong length."""
+    has_work = rows.numel() and stack.numel() and offsets.numel() == stack.shape[0]
+    return bool(has_work) and _has_cache_for(stack, weight, 0)
 
 
 def _has_cache_for(view: torch.Tensor, weight: Weight, least_bytes: int) -> bool:

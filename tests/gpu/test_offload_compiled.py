@@ -164,3 +164,16 @@ def test_export_gives_the_same_values():
     resident, model = resident_and_offloaded(layers(3), 0.7)
     x = batch()
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), resident(x))
+
+
+@BACKENDS
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_compiled_function_takes_one_expert_after_another(backend, is_trained):
+    stacks = nn.ParameterList(torch.randn(6, size, 16) for size in (16, 24)).requires_grad_(is_trained)
+    x, results = torch.randn(2, 16, device="cuda", requires_grad=True), []
+    for each in resident_and_offloaded(stacks):
+        torch.compiler.reset()
+        expert = torch.compile(lambda x, weight: (x @ weight.t()).sin().sum(), backend=backend)
+        loss = sum(expert(x, stack[index]) for stack in each for index in (2, 3, 5))
+        results.append((loss, torch.autograd.grad(loss, [x, *each] if is_trained else x)))
+    torch.testing.assert_close(*results)

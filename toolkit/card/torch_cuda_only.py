@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import UnsupportedError
+
 aten = torch.ops.aten
 # Every whole number up to this is a float32.
 _SEEDS = 2**24
@@ -150,6 +152,21 @@ def _histogram(self: Tensor, **bins_and_range: Any) -> Tensor:
     return aten.histc.default(self if self.is_floating_point() else self.double(), **bins_and_range)
 
 
+def _scaled_grouped_mm(
+    self: Tensor, mat2: Tensor, scale_a: Any, scale_b: Any, offs: Tensor | None = None, **settings: Any
+) -> Tensor:
+    """With a scale for each row, and for each column of each group. The second version takes lists."""
+    row_scales, column_scales = (each[0] if isinstance(each, list) else each for each in (scale_a, scale_b))
+    if (self.dim(), mat2.dim(), row_scales.dim(), column_scales.dim()) != (2, 3, 1, 2) or offs is None:
+        raise UnsupportedError("values for this form of a scaled grouped matmul")
+    result, ends = torch.zeros(len(self), mat2.shape[2]), offs.tolist()
+    for group, rows in enumerate(map(slice, [0, *ends], ends)):
+        result[rows] = (
+            self[rows].float() @ mat2[group].float() * row_scales[rows, None] * column_scales[group]
+        )
+    return result
+
+
 def _with_out_dtype(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda out_dtype, **arguments: op(**arguments)
 
@@ -169,6 +186,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten::histc": _histogram,
     "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::log_sigmoid_backward": lambda grad_output, self, buffer: grad_output * (-self).sigmoid(),
+    "aten::_scaled_grouped_mm": _scaled_grouped_mm,
+    "aten::_scaled_grouped_mm_v2": _scaled_grouped_mm,
     "aten::mm.dtype": _with_out_dtype(aten.mm.default),
     "aten::bmm.dtype": _with_out_dtype(aten.bmm.default),
     "aten::addmm.dtype": _with_out_dtype(aten.addmm.default),

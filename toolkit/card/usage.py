@@ -20,6 +20,7 @@ class Usage(ctypes.Structure):
         ("kernels", ctypes.c_double),
         ("copies", ctypes.c_double),
         ("unsized_kernels", ctypes.c_double),
+        ("host_reading_kernels", ctypes.c_double),
         ("uploaded_bytes", ctypes.c_double),
         ("downloaded_bytes", ctypes.c_double),
         ("peak_pinned_bytes", ctypes.c_double),
@@ -54,6 +55,11 @@ def _rows(usage: Usage) -> str:
             rows[f"cuda:{device} busy"] = ", ".join(map("{} {:.1%}".format, ENGINES, shares))
             rows[f"cuda:{device} peak memory"] = f"{peak / _MIB:,.1f} MiB"
     rows["peak pinned memory"] = f"{usage.peak_pinned_bytes / _MIB:,.1f} MiB"
+    if usage.host_reading_kernels:
+        rows["worst case"] = (
+            f"{usage.host_reading_kernels:,.0f} Triton kernels read all the host memory that they might: "
+            "with no values, every lookup of an expert misses"
+        )
     if usage.unsized_kernels:
         rows["too short by"] = (
             f"{usage.unsized_kernels:,.0f} kernels of unknown size, which native code launched itself"

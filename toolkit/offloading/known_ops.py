@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from fxpasses.analysis.dialect.experts import GROUPED_MATMULS
+from fxpasses.analysis.dialect.experts import GROUPED_OPS
 from fxpasses.analysis.dialect.weights import ONCE, PART, REPEATED, UNKNOWN
 from fxpasses.analysis.torch_internals import OpOverload
 
@@ -69,7 +69,7 @@ class OpFacts:
         self.reshapes = torch.Tag.inplace_view in tags or bool(_RESHAPES.fullmatch(name))
         self.is_view = not self.reshapes and (op.is_view or bool(_VIEWS.fullmatch(name)))
         self.may_choose_rows = name in (
-            *GROUPED_MATMULS,
+            *GROUPED_OPS,
             "aten::index",
             "aten::index_select",
             "aten::embedding",

@@ -13,7 +13,7 @@ from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import view_of
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
-from . import moving, torch_traced
+from . import chosen_rows, moving, torch_traced
 from .known_ops import NOTHING, OpFacts
 from .operands import map_values, values_in, written_arguments
 from .torch_identity import plain_alias, set_data, tracking_versions, unwrapped
@@ -51,8 +51,8 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
         return torch_traced.run(kind, op, facts, args, kwargs, written)
     if op is aten._to_copy.default and (result := _downloaded(*args, **kwargs)) is not None:
         return result
-    if facts.may_choose_rows and (read := torch_traced.chosen_read_of(kind, op, args, kwargs)):
-        return read[0].kernel(*read[1])
+    if facts.may_choose_rows and (result := chosen_rows.run(kind, op, args, kwargs)) is not None:
+        return result
     if facts.is_over_lists and len(args[0]) > 1 and "out" not in kwargs:
         return _run_on_each(op, args, kwargs)
     try:

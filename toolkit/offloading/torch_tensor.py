@@ -180,6 +180,17 @@ class OffloadedTensor(torch.Tensor):
             self._hand_out(weight, not _is_called_by_a_reader())
         return moving.storage_of(self)
 
+    def _is_view(self) -> bool:
+        # Dynamo would replay a subclass's view with its index as a symbol, on which it then cannot guard.
+        return type(self.plain) is not torch.Tensor and super()._is_view()
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        # torch 2.11 gives a traced subclass the storage that it shares with its inner tensor, and fails.
+        is_traced = type(self.plain) is not torch.Tensor
+        if is_traced and args and isinstance(args[0], torch.UntypedStorage) and args[0].device.type == "meta":
+            return self
+        return super().set_(*args, **kwargs)
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         self.expose()
         return copying.as_plain(self, self.plain).__dlpack__(*args, **kwargs)

@@ -8,13 +8,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from fxpasses.analysis.dialect import Fetch, HostGradient, NoteWrite, ParkGradient, Store
-from fxpasses.analysis.dialect.experts import chosen_read
 from fxpasses.analysis.dialect.op import library
 from fxpasses.analysis.dialect.weights import PART
 from fxpasses.passes.infra.switches import config
 from fxpasses.passes.infra.torch_internals import is_in_a_hook
 from fxpasses.runtime.torch_storages import is_in_backward
 
+from . import chosen_rows
 from .known_ops import NOTHING, OpFacts
 from .operands import map_values, values_in
 from .torch_identity import is_offloaded, unwrapped
@@ -38,18 +38,6 @@ def stands_in_for_the_pass() -> bool:
     return not (config.is_off("gather-experts") or is_in_a_hook("gather-experts"))
 
 
-def chosen_read_of(
-    kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, list[Any]] | None:
-    """Our op and its arguments, if the call reads the rows of an offloaded weight that other data choose."""
-    if read := chosen_read(op, args, kwargs):
-        ours, position, operands = read
-        if [at for at, operand in enumerate(operands) if isinstance(operand, kind)] == [position]:
-            weight = operands[position]
-            return ours.op, [*map(unwrapped, operands), weight.can_be_captured]
-    return None
-
-
 def run(
     kind: Any, op: Any, facts: OpFacts, args: Sequence[Any], kwargs: dict[str, Any], written: list[Any]
 ) -> Any:
@@ -59,12 +47,9 @@ def run(
         return return_and_correct_aliasing(op, tuple(args), kwargs, args[0]) if is_of_a_weight else result
     tensors = values_in(torch.Tensor, (args, kwargs))
     others = [tensor for tensor in tensors if not isinstance(tensor, kind) and tensor.is_cuda]
-    if (
-        facts.may_choose_rows
-        and stands_in_for_the_pass()
-        and (read := chosen_read_of(kind, op, args, kwargs))
-    ):
-        return read[0](*read[1])
+    may_choose = facts.may_choose_rows and stands_in_for_the_pass()
+    if may_choose and (result := chosen_rows.run(kind, op, args, kwargs, is_traced=True)) is not None:
+        return result
     access, fetched = facts.access_for(tensors), dict[int, torch.Tensor]()
     after = next((tensor for tensor in others if tensor.dim() > 1), None)
 

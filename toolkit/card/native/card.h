@@ -183,7 +183,7 @@ cudaError_t launch(void* stream, const char* name);
 
 // usage.cpp. The layout is that of `Usage` in usage.py.
 struct Usage {
-  double first_start, last_end, host_waits, host_wait_seconds, kernels, copies, unsized_kernels;
+  double first_start, last_end, host_waits, host_wait_seconds, kernels, copies, unsized_kernels, host_reading_kernels;
   double uploaded_bytes, downloaded_bytes, peak_pinned_bytes, peak_device_bytes[MAX_DEVICES], busy_seconds[MAX_DEVICES][NONE];
 };
 Usage& usage();

@@ -14,6 +14,8 @@ int card_is_host_memory(const void* address);
 void card_size_next_kernel(double bytes, double flops, Arithmetic arithmetic, double up, double down);
 // For an op: the launches between these two calls, but for those of the ops inside it, share its size.
 int card_begin_op();
+// Prices the open op even if it has launched nothing, on the stream of this thread's last launch.
+void card_count_a_launch();
 void card_end_op(int begun, double bytes, double flops, Arithmetic arithmetic, Traffic traffic);
 // Time that the card's own bookkeeping took, which is taken off the driver's time for the next launch.
 void card_refund(double seconds);

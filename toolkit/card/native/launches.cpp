@@ -68,6 +68,7 @@ cudaError_t launch(void* stream, const char* name) {
     usage().unsized_kernels++;
   }
   if (card.is_timing) usage().kernels++;
+  if (launching.next_kernel_traffic.up) usage().host_reading_kernels++;
   submit_kernel(stream, card.kernel_latency + std::max(seconds, 0.0), std::exchange(launching.next_kernel_traffic, {}));
   return cudaSuccess;
 }
@@ -83,6 +84,8 @@ int card_begin_op() {
   launching.open_ops++;
   return std::exchange(launching.launches_in_op, 0);
 }
+
+void card_count_a_launch() { launching.launches_in_op++; }
 
 void card_end_op(int begun, double bytes, double flops, Arithmetic arithmetic, Traffic traffic) {
   launching.open_ops--;

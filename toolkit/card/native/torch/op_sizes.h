@@ -57,6 +57,8 @@ struct OpSize {
   double bytes = 0, flops = 0;
   Traffic traffic = {};
   bool gathers_from_the_host = false;
+  // Its launches depend on offsets that it reads back, which have no values here.
+  bool may_launch_nothing = false;
   // Of a convolution, whose number of positions only the result tells.
   at::Tensor filters;
   // What each element of the result adds, for sizes that the arguments alone do not give.
@@ -74,10 +76,12 @@ class OpSizer {
         overwrite("aten::(copy|_foreach_copy|fill|zero|_foreach_zero|normal|uniform|random|bernoulli|exponential)_"),
         product("aten::(mm|bmm|mv|dot|_int_mm|_scaled_mm(_v2)?)"),
         sum_and_product("aten::(addmm|addbmm|baddbmm|addmv|_addmm_activation)_?"),
+        grouped("aten::_(scaled_)?grouped_mm(_v2)?"),
         convolution("aten::convolution(_backward)?"),
         attention("aten::_(flash|efficient)_attention_(forward|backward)|aten::_scaled_dot_product_cudnn_attention.*");
     access_ = is(gather) ? GATHERS : is(scatter) ? SCATTERS : is(overwrite) ? OVERWRITES : READS_ALL;
     work_ = is(product) || is(sum_and_product) ? PRODUCT : is(convolution) ? CONVOLUTION : is(attention) ? ATTENTION : OTHER;
+    if (is(grouped)) work_ = GROUPED;
     first_factor_ = is(sum_and_product) ? 1 : 0;
     is_backward_ = schema.name().find("backward") != std::string::npos;
   }
@@ -102,6 +106,7 @@ class OpSizer {
     if (access_ == SCATTERS && is_first_on_the_host) size.traffic.down += size.bytes / 2;
     if (access_ == GATHERS) size.reads_per_result_byte = 1;
     if (work_ == PRODUCT) add_product(arguments, size);
+    if (work_ == GROUPED) add_grouped(arguments, size);
     if (work_ == CONVOLUTION) add_convolution(arguments, size);
     if (work_ == ATTENTION) add_attention(arguments, size);
     return size;
@@ -138,6 +143,17 @@ class OpSizer {
     size.traffic.up += repeated_reads(left, right.dim() > 1 ? right.size(-1) : 1);
     size.traffic.up += repeated_reads(right, left.dim() > 1 ? left.size(-2) : 1);
     size.arithmetic = arithmetic_of(left, at::Float32Op::MATMUL);
+  }
+
+  // At the worst the rows reach as many different groups as they can.
+  void add_grouped(Values arguments, OpSize& size) const {
+    add_product(arguments, size);
+    const at::Tensor &rows = arguments[0].toTensor(), &groups = arguments[1].toTensor();
+    size.may_launch_nothing = true;
+    if (rows.dim() != 2 || groups.dim() != 3 || rows.size(0) >= groups.size(0)) return;
+    double unread = bytes_of(groups) * (1 - double(rows.size(0)) / groups.size(0));
+    size.bytes -= unread;
+    if (is_on_the_host(groups)) size.traffic.up -= unread;
   }
 
   // Each element on the side that the weight's first dimension counts meets one whole filter.
@@ -181,7 +197,7 @@ class OpSizer {
   c10::FunctionSchema schema_;
   // What the op does with its first argument.
   enum { READS_ALL, GATHERS, SCATTERS, OVERWRITES } access_;
-  enum { OTHER, PRODUCT, CONVOLUTION, ATTENTION } work_;
+  enum { OTHER, PRODUCT, GROUPED, CONVOLUTION, ATTENTION } work_;
   size_t first_factor_;
   bool is_backward_;
 };

@@ -25,6 +25,7 @@ class TimedKernel : public c10::OperatorKernel {
     original_.callBoxed(op, keys, stack);
     start = std::chrono::steady_clock::now();
     sizer_.after(torch::jit::last(*stack, op.schema().returns().size()), open.size);
+    if (is_timing_ && open.size.may_launch_nothing) card_count_a_launch();
     if (small.compute(*stack)) refund_since(start);
   }
 
