@@ -55,7 +55,7 @@ def forward(model: Any, tokens: int) -> Step:
     return torch.no_grad()(lambda: model(ids, use_cache=False, logits_to_keep=1).logits.cpu())
 
 
-def _forget() -> None:
+def forget() -> None:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
@@ -66,7 +66,7 @@ def against_the_bound(way: Way, backend: str = "fxpasses", lengths: tuple[int, .
     resident = compiled(llama_3_8b(GPU), way, "inductor")
     resident_times = [time_of(forward(resident, tokens)) for tokens in lengths]
     del resident
-    _forget()
+    forget()
     model, has_met = llama_3_8b(), True
     copying = link_time(bytes_past(budget := weight_bytes(model) // 2, model))
     compiled(fxpasses.offload(model, budget), way, backend)
@@ -82,7 +82,7 @@ def against_the_bound(way: Way, backend: str = "fxpasses", lengths: tuple[int, .
 def readme_example() -> bool:
     """All of Llama 3 8B under 12 GiB, a token at a time."""
     resident_time = time_of(forward(llama_3_8b(GPU, layers=32), 1))
-    _forget()
+    forget()
     model = llama_3_8b(layers=32)
     bound = max(link_time(bytes_past(12 * GIB, model)), resident_time)
     time = time_of(forward(fxpasses.offload(model, "12GiB"), 1))
@@ -124,7 +124,7 @@ PEERS: dict[str, tuple[Callable[[Any], None], Way]] = {
 
 
 def _time_and_peak(place: Callable[[Any], Any], way: Way, backend: str, tokens: int) -> tuple[float, int]:
-    _forget()
+    forget()
     before, model = torch.cuda.memory_allocated(), llama_3_8b()
     place(model)
     time = time_of(step := forward(compiled(model, way, backend), tokens))
@@ -162,12 +162,13 @@ RUNS: dict[str, Callable[[], bool]] = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.large_models", description=__doc__)
-    parser.add_argument("names", nargs="*", type=str.lower, help=f"default: all of {', '.join(RUNS)}")
-    names = parser.parse_args().names or list(RUNS)
-    if unknown := set(names) - set(RUNS):
-        parser.error(f"unknown run {min(unknown)!r}; the valid ones are {', '.join(RUNS)}")
+def run_named(runs: dict[str, Callable[[], bool]], module: str, description: str | None) -> int:
+    """Does the runs that the command line names. Each tells whether it has met its target."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    parser.add_argument("names", nargs="*", type=str.lower, help=f"default: all of {', '.join(runs)}")
+    names = parser.parse_args().names or list(runs)
+    if unknown := set(names) - set(runs):
+        parser.error(f"unknown run {min(unknown)!r}; the valid ones are {', '.join(runs)}")
     if not torch.cuda.is_available() or current_mode() == "computing":
         parser.error("this needs a GPU, or `fxpasses simulate --time`")
     missed = []
@@ -175,10 +176,10 @@ def main() -> int:
     with torch._dynamo.config.patch(recompile_limit=256):  # noqa: TID251
         for name in names:
             print(f"{name}, on the {torch.cuda.get_device_name()}")
-            missed += [name] * (not RUNS[name]())
-            _forget()
+            missed += [name] * (not runs[name]())
+            forget()
     return bool(missed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_named(RUNS, "large_models", __doc__))

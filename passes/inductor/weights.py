@@ -4,6 +4,7 @@ from typing import Any
 
 from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
 
 from fxpasses.analysis.dialect import (
     Fetch,
@@ -68,11 +69,16 @@ def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
             kept.update(name for name in buffer.get_inputs_that_alias_output() if name != buffer.get_name())
         kept.update(buffer.get_mutation_names())
     for operation in graph.operations:
-        if isinstance(operation, ir.ExternKernel) and operation.get_subgraphs():
+        if _has_subgraphs(operation):
             kept.update(read.name for read in operation.get_reads())
     for call, result in graph.fxpasses_fetches:
         if kept.isdisjoint({result, *(read.name for read in call.get_reads())}):
             call.python_kernel_name = f"torch.ops.{Fetch.op}.borrow"
+
+
+def _has_subgraphs(operation: Any) -> bool:
+    """torch 2.11 has no method that tells."""
+    return any(isinstance(part, ir.Subgraph) for part in tree_leaves(list(vars(operation).values())))
 
 
 def _fetch_rows(table: Any, ids: Any, wraps: bool, is_pinned: bool) -> Any:

@@ -1,6 +1,7 @@
 """The cache of offloaded experts, on single stacks: its values, its traffic, and what may disturb it."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -242,6 +243,11 @@ def test_two_streams_may_share_a_cache(is_captured):
     assert all(torch.equal(result, resident(choices[turn % 2])) for turn, result in enumerate(results))
 
 
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 def test_a_table_of_large_rows_gets_a_cache_once_it_is_gathered_from():
     model = nn.Embedding(8, 2**14).requires_grad_(False)
     expected, ids = model.weight[[1, 6]].cuda(), torch.tensor([1, 6]).cuda()
@@ -254,15 +260,16 @@ def test_weights_that_only_look_like_experts_stay_within_the_budget_and_become_m
     model = nn.Sequential(*(Stack(lambda stack, x: (x @ stack).mean(0) / 32) for _ in range(6)))
     resident, x = copy.deepcopy(model).cuda(), torch.ones(2, SIDE).cuda()
     expected = resident(x)
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     fxpasses.offload(model, budget := 3 * EXPERTS * EXPERT_BYTES)
     for _ in range(5):
-        assert torch.equal(model(x), expected) and torch.cuda.memory_allocated() - before <= budget
+        assert torch.equal(model(x), expected)
+        assert allocated() - before <= budget
     assert not any(weight.experts for weight in fxpasses.placement(model).weights)
 
 
 def test_cpu_frees_the_caches():
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     model = pair(READS["index"])[1]
     model(1, 2)
     model.cpu()

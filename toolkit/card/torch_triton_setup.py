@@ -10,8 +10,6 @@ from typing import Any
 from .environment import current_mode
 from .errors import UnsupportedError
 
-_MOST_SIZES_KEPT = 4096
-
 
 def fit_inductor(heuristics: ModuleType) -> None:
     from .torch_frames import hidden_from_dynamo
@@ -51,7 +49,7 @@ def _with_one_config(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def _sizing_inductors(run: Callable[..., Any]) -> Callable[..., Any]:
-    from .triton_sizes import announce, size_of
+    from .triton_sizes import MOST_SIZES_KEPT, announce, size_of
 
     def sized_run(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         # This is on the host's measured time. The integer arguments follow the tensors, and settle all sizes.
@@ -71,7 +69,7 @@ def _sizing_inductors(run: Callable[..., Any]) -> Callable[..., Any]:
         autotuner.tensor_count = len(list(itertools.takewhile(is_tensor, signature.values())))
         sizes = vars(autotuner).setdefault("sizes_on_the_card", {})
         rest = args[autotuner.tensor_count :]
-        if len(sizes) < _MOST_SIZES_KEPT and all(isinstance(value, (int, float)) for value in rest):
+        if len(sizes) < MOST_SIZES_KEPT and all(isinstance(value, (int, float)) for value in rest):
             sizes[rest] = size
         return size
 
@@ -81,10 +79,9 @@ def _sizing_inductors(run: Callable[..., Any]) -> Callable[..., Any]:
 def _sizing_users(run: Callable[..., Any]) -> Callable[..., Any]:
     def sized_run(function: Any, *args: Any, **kwargs: Any) -> Any:
         from .driver import quick
-        from .triton_sizes import announce, size_of
+        from .triton_sizes import announce_users
 
-        arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
-        announce(size_of(function.src, arguments), [*arguments.values()])
+        announce_users(function, args, kwargs)
         try:
             return run(function, *args, **kwargs)
         finally:

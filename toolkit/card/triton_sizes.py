@@ -12,6 +12,7 @@ from .driver import quick
 
 # As `Arithmetic` in native/kernel_size.h.
 _HALF, _TF32, _FLOAT = range(3)
+MOST_SIZES_KEPT = 4096
 
 
 class KernelSize(NamedTuple):
@@ -20,6 +21,9 @@ class KernelSize(NamedTuple):
     arithmetic: int
     # For each tensor: its position among the arguments, and the bytes of its loads and of its stores.
     accesses: tuple[tuple[int, float, float], ...]
+
+
+_users_sizes: dict[Any, KernelSize] = {}
 
 
 def size_of(source: str, arguments: dict[str, Any], flops: float = 0) -> KernelSize:
@@ -52,6 +56,24 @@ def announce(size: KernelSize, arguments: Sequence[Any]) -> None:
             up, down = up + loaded, down + stored
     quick.card_size_next_kernel(size.nbytes, size.flops, size.arithmetic, up, down)
     quick.card_refund(time.perf_counter() - start)
+
+
+def announce_users(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """For `function[grid](*args, **kwargs)`. This is on the host's measured time, so sizes are kept."""
+    start, values = time.perf_counter(), [*args, *kwargs.values()]
+    key = function.src, *[_size_key(value) for value in values], *kwargs
+    if (size := _users_sizes.get(key)) is None:
+        size = size_of(function.src, dict(zip(function.arg_names, args, strict=False)) | kwargs)
+        if len(_users_sizes) < MOST_SIZES_KEPT:
+            _users_sizes[key] = size
+    quick.card_refund(time.perf_counter() - start)
+    announce(size, values)
+
+
+def _size_key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return value if type(value) is int else None
 
 
 def _distinct_elements(tensor: torch.Tensor) -> int:

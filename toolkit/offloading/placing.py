@@ -117,9 +117,13 @@ def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over:
                 moving.move(weight, holders, OffloadedTensor).place(budget, entry.name)
             advance(entry.nbytes)
     _make_caches(slots, device)
+    # A resident matrix looks offloaded too, so that all the blocks of a model share one compile.
+    # Where only experts have left, no block differs, and plain tensors cost the host less.
+    are_alike = fits or (
+        bool(slots) and not any(e.kind is Kind.MATRIX and _weight(e).host for e, _ in movable)
+    )
     for entry, _ in movable:
-        # A resident matrix looks offloaded too, so that all the blocks of a model share one compile.
-        _give_class(entry, bool(_weight(entry).host) or not (fits or entry.kind is Kind.SMALL))
+        _give_class(entry, bool(_weight(entry).host) or not (are_alike or entry.kind is Kind.SMALL))
     on_the_host = [host for entry, _ in movable if (host := _weight(entry).host)]
     _note_pinning(budget, sum(host.page_bytes for host in on_the_host if not host.is_pinned), device)
     budget.spare.clear()

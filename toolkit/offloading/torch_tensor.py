@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
@@ -217,6 +218,9 @@ class OffloadedTensor(torch.Tensor):
         return copying.deep_copy(self, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self.plain) is not torch.Tensor:
+            # Or torch 2.11, which pickles a graph's inputs for its cache's key, would log a traceback.
+            raise BypassAOTAutogradCache("a traced offloaded weight has no pickle")
         return copying.for_saving(self).__reduce_ex__(protocol)
 
 
