@@ -1,6 +1,8 @@
 """The pass that has a graph read only the chosen experts of an offloaded weight."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,10 +20,13 @@ from fxpasses.analysis.shapes.prover import statically_known
 from .infra.base import Pass
 from .infra.builders import insert, replace
 from .infra.remarks import Remark
+from .infra.switches import config
+from .infra.torch_internals import is_in_a_hook
 
 aten = torch.ops.aten
 _CASTS = ("prims::convert_element_type", "aten::_to_copy")
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.clone.default)
+_is_pipeline_given = ContextVar("is_pipeline_given", default=False)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,25 @@ class GatherExperts(Pass):
                     yield self.declined(reader, reason, "give it the rows first, the stack second, and offs")
             if not fetch.node.users:
                 graph.erase_node(fetch.node)
+
+
+def is_left_to_tracing() -> bool:
+    """Whether an offloaded weight must do this pass's work as it is traced, since no pipeline will.
+
+    So stock's backend gets the cache too. `generate` compiles with that one.
+    """
+    name = GatherExperts().name
+    return not (_is_pipeline_given.get() or config.is_off(name) or is_in_a_hook(name))
+
+
+@contextmanager
+def with_a_given_pipeline() -> Iterator[None]:
+    """For tools such as `capture`, whose graphs show only what the caller's own passes have done."""
+    token = _is_pipeline_given.set(True)
+    try:
+        yield
+    finally:
+        _is_pipeline_given.reset(token)
 
 
 def _read_directly(fetch: Fetch, reader: fx.Node) -> fx.Node | None:

@@ -130,8 +130,8 @@ class UploadWindow:
             warnings.warn(message, WeightBudgetWarning, stacklevel=1)
         elif needed > budget.window:
             budget.least_window = max(budget.least_window, needed)
-        if needed > budget.window and not capture:
-            budget.widen_window(needed)
+            if not capture:
+                budget.widen_window(needed)
 
     def _catch_up(self) -> None:
         if self._given_away:

@@ -48,7 +48,7 @@ def test_an_offloaded_run_resumes(gpu):
 
 def test_a_pickled_pipeline_has_the_same_passes():
     pipeline = pickle.loads((RELEASED / "pipeline.pickle").read_bytes())
-    added = ("repeat-uploads", "offload-activations", "schedule-weights")
+    added = ("repeat-uploads", "offload-activations", "gather-experts", "schedule-weights")
     assert [*map(type, pipeline)] == [
         type(each) for each in fxpasses.default_pipeline() if each.name not in added
     ]

@@ -86,6 +86,8 @@ def uploaded(weight: Weight, start: int, stop: int) -> torch.Tensor:
         rows = cache.as_rows(target)
         # Only a read of one expert says that it was chosen.
         decay = cache.decay_before(experts.start) if len(experts) == 1 else None
+        if decay is not None:
+            weight.expert_count = cache.expert_count
         if held:
             ids, found = cache.hold(held, decay=decay)
             if absent:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -274,3 +275,44 @@ def test_cpu_frees_the_caches():
     model(1, 2)
     model.cpu()
     assert torch.cuda.memory_allocated() == before
+
+
+@counts_bytes
+@pytest.mark.slow
+def test_a_real_models_routing_mostly_hits():
+    from benchmarks.expert_routing import TARGET, replayed
+
+    lines = (Path(__file__).parent / "granite_routing.txt").read_text().splitlines()
+    masks = torch.tensor([[int(word, 16) for word in line.split()] for line in lines if line[0] != "#"])
+    chosen = (masks.t()[..., None] >> torch.arange(32) & 1).topk(8).indices
+    # With so few layers, the window takes a twentieth of the room.
+    assert replayed(chosen) <= TARGET + 0.05
+
+
+@pytest.mark.skipif(not current_mode(), reason="on a GPU the assertion would end the process's use of CUDA")
+@pytest.mark.parametrize(("name", "wrong"), [("index", EXPERTS), ("index", -EXPERTS - 1), ("embedding", -1)])
+def test_an_id_out_of_range_fails_as_in_torch(name, wrong):
+    _, model = pair(READS[name])
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        model(1, wrong).cpu()
+
+
+def test_a_miss_crosses_the_link_in_loads_of_16_bytes():
+    from fxpasses.runtime.experts import kernels, launches
+
+    words, ranks = torch.empty(1, 4096, dtype=torch.int64, device="cuda"), torch.zeros(1).int().cuda()
+    sizes = 4096, 1, 0, 0, 1, 1, launches._COPY_BYTES // 8
+    ptx = kernels.fill.warmup(words, words, words, ranks, ranks, *sizes, grid=(1, 1)).asm["ptx"]
+    loads = [at for at, line in enumerate(ptx.splitlines()) if "ld.global.v2.b64" in line]
+    assert len(loads) == 8 and "st.global" not in "".join(ptx.splitlines()[: loads[-1]])
+
+
+@pytest.mark.parametrize("backend", ["fxpasses", "inductor"])
+@pytest.mark.parametrize("is_off", [False, True])
+def test_compiled_code_uses_the_cache_unless_the_pass_is_off(backend, is_off):
+    torch.compiler.reset()
+    (resident, model), ids = pair(READS["index"]), torch.tensor([7, 9]).cuda()
+    with fxpasses.config.patch(disable={"gather-experts"} if is_off else False):
+        compiled = torch.compile(model, backend=backend, mode="reduce-overhead")
+        assert all(torch.equal(compiled(ids), resident(ids)) for _ in range(4))
+    assert fxpasses.placement(model).chosen_bytes == (not is_off) * 8 * EXPERT_BYTES

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
-from fxpasses.runtime.placement import Item, Kind, plan, sent_bytes
+from fxpasses.runtime.placement import Item, Kind, cache_table_bytes, plan, sent_bytes
 
 LAYER = [Item(size, Kind.MATRIX) for size in (32, 8, 8, 32, 112, 112, 112)] + [Item(1, Kind.SMALL)]
 LLAMA = [Item(1002, Kind.TABLE), *LAYER * 32, Item(1002, Kind.MATRIX)]
+WHOLE = [kind for kind in Kind if kind is not Kind.STACK]
 
 
 @pytest.mark.parametrize("budget", [3000, 8000, 12000])
@@ -21,9 +22,7 @@ def test_little_more_is_sent_than_what_does_not_fit(budget):
 @pytest.mark.parametrize("seed", range(100))
 def test_any_plan_keeps_the_budget_and_has_room_for_each_upload(seed):
     draw = random.Random(seed)
-    items = [
-        Item(draw.choice([1, 3, 10, 40, 100]), draw.choice(list(Kind))) for _ in range(draw.randint(1, 30))
-    ]
+    items = [Item(draw.choice([1, 3, 10, 40, 100]), draw.choice(WHOLE)) for _ in range(draw.randint(1, 30))]
     fixed = {index for index, item in enumerate(items) if item.kind is Kind.FIXED}
     budget = sum(items[index].nbytes for index in fixed) + draw.randint(100, 600)
     chosen = plan(items, budget)
@@ -34,3 +33,16 @@ def test_any_plan_keeps_the_budget_and_has_room_for_each_upload(seed):
     ]
     assert sum(items[index].nbytes for index in chosen.resident) + chosen.window <= budget
     assert fixed <= chosen.resident and all(item.nbytes <= chosen.window for item in sent)
+
+
+@pytest.mark.parametrize("megabytes", [13, 30, 55, 70, 200, 500, 800])
+def test_experts_get_what_the_dense_weights_leave_in_equal_shares(megabytes):
+    layer = [Item(10**7, Kind.MATRIX), Item(128 * 10**6, Kind.STACK, 64), Item(64 * 10**6, Kind.STACK, 64)]
+    items, budget = [Item(10**8, Kind.TABLE), *layer * 5], megabytes * 10**6
+    chosen = plan(items, budget)
+    slots = dict(chosen.slots)
+    cached = sum(items[at].nbytes // 64 * count + cache_table_bytes(64) for at, count in slots.items())
+    assert sum(items[at].nbytes for at in chosen.resident) + cached + chosen.window == budget
+    assert len(slots) == 10 and max(slots.values()) - min(slots.values()) <= 1 and chosen.window >= 2 * 10**6
+    assert len(chosen.resident) == 5 if megabytes >= 55 else not any(slots.values())
+    assert megabytes < 200 or chosen.window <= 0.05 * budget

@@ -18,12 +18,12 @@ from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from fxpasses.passes.gather_experts import is_left_to_tracing
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.weights import Weight, weight_of
 
 from . import copying, moving, optimizer_state, torch_dispatch, torch_higher_order
 from .torch_identity import change_class, plain_alias, set_data, track, untrack, unwrapped
-from .torch_traced import stands_in_for_the_pass
 
 _BASE: Any = torch._C.TensorBase
 # The modules that take an address only to tell tensors apart, or to save them.
@@ -94,7 +94,7 @@ class OffloadedTensor(torch.Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         layout = self.shape, self.stride(), self.storage_offset()
-        traced_as = self.can_be_captured, stands_in_for_the_pass()
+        traced_as = self.can_be_captured, is_left_to_tracing()
         return f"{layout} {self.dtype} {self.device} {self.requires_grad} {traced_as}"
 
     @classmethod

@@ -10,8 +10,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from fxpasses.analysis.dialect import Fetch, HostGradient, NoteWrite, ParkGradient, Store
 from fxpasses.analysis.dialect.op import library
 from fxpasses.analysis.dialect.weights import PART
-from fxpasses.passes.infra.switches import config
-from fxpasses.passes.infra.torch_internals import is_in_a_hook
+from fxpasses.passes.gather_experts import is_left_to_tracing
 from fxpasses.runtime.torch_storages import is_in_backward
 
 from . import chosen_rows
@@ -33,11 +32,6 @@ def is_transforming() -> bool:
     return is_tracing() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
-def stands_in_for_the_pass() -> bool:
-    """Whether tracing must do the work of `GatherExperts`, as for stock's backend, which `generate` uses."""
-    return not (config.is_off("gather-experts") or is_in_a_hook("gather-experts"))
-
-
 def run(
     kind: Any, op: Any, facts: OpFacts, args: Sequence[Any], kwargs: dict[str, Any], written: list[Any]
 ) -> Any:
@@ -47,7 +41,7 @@ def run(
         return return_and_correct_aliasing(op, tuple(args), kwargs, args[0]) if is_of_a_weight else result
     tensors = values_in(torch.Tensor, (args, kwargs))
     others = [tensor for tensor in tensors if not isinstance(tensor, kind) and tensor.is_cuda]
-    may_choose = facts.may_choose_rows and stands_in_for_the_pass()
+    may_choose = facts.may_choose_rows and is_left_to_tracing()
     if may_choose and (result := chosen_rows.run(kind, op, args, kwargs, is_traced=True)) is not None:
         return result
     access, fetched = facts.access_for(tensors), dict[int, torch.Tensor]()

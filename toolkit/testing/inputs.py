@@ -1,6 +1,7 @@
 """Copies of a graph's inputs, at the example's sizes or at others that its guards admit."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import sympy
@@ -58,6 +59,8 @@ def copies_of(values: Sequence[Any], examples: Sequence[Any] = (), sizes: Sizes 
 
     def copy(index: int, value: Any) -> Any:
         if index not in layouts:
+            if getattr(value, "is_offloaded", False):
+                return deepcopy(value)  # a clone could be a plain tensor
             if isinstance(value, torch.Tensor):
                 return value.detach().clone().requires_grad_(value.requires_grad)
             return numbers(index)[0] if sizes and isinstance(examples[index], torch.SymInt) else value

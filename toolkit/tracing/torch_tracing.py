@@ -12,6 +12,7 @@ from torch import fx
 from torch.compiler import is_dynamo_compiling
 
 from fxpasses.emulator.gpu import open_gpu
+from fxpasses.passes.gather_experts import with_a_given_pipeline
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -76,7 +77,8 @@ class Traced:
 
     def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         places = _virtual_places(inputs)
-        compiled = self._backend(graph, inputs)
+        with with_a_given_pipeline():
+            compiled = self._backend(graph, inputs)
 
         def run(*values: Any) -> Any:
             if self._is_compiling:

@@ -182,3 +182,17 @@ def test_the_cost_model_has_each_engines_work_to_within_15_percent(name):
     ]
     # An engine that is all but idle has no part in the call's time.
     assert modelled == pytest.approx(taken, rel=cost_model.TOLERANCE, abs=max(taken) / 50)
+
+
+def test_a_lookup_of_experts_is_priced_as_all_misses():
+    stacks = torch.nn.ParameterList([half(16, 1024, 1024, device="cpu")]).requires_grad_(False)
+    (stack,), ids = fxpasses.offload(stacks, "24MiB"), torch.arange(4, device="cuda")
+    assert busy(lambda: stack[ids], "upload") == near(stack.nbytes / 4 / CARD.link_bytes_per_second)
+
+
+def test_a_grouped_matmul_reads_only_the_groups_that_its_rows_can_reach():
+    stack, offsets = half(64, 2048, 2048).transpose(1, 2), torch.zeros(64, dtype=torch.int32, device="cuda")
+    few, many = half(16, 2048), half(2**16, 2048)
+    seconds = [busy(lambda x=x: torch.nn.functional.grouped_mm(x, stack, offs=offsets)) for x in (few, many)]
+    assert seconds[0] == near(stack.nbytes / 4 / CARD.memory_bytes_per_second)
+    assert seconds[1] == near(2 * many.numel() * 2048 / CARD.half_flops)
