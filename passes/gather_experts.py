@@ -1,8 +1,6 @@
 """The pass that has a graph read only the chosen experts of an offloaded weight."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,6 +15,7 @@ from fxpasses.analysis.graph.nodes import Stage, argument, op_name, tensor_of, v
 from fxpasses.analysis.graph.transfers import hinted_bytes
 from fxpasses.analysis.shapes.prover import statically_known
 
+from .inductor.patches import is_a_tool_tracing
 from .infra.base import Pass
 from .infra.builders import insert, replace
 from .infra.remarks import Remark
@@ -26,7 +25,6 @@ from .infra.torch_internals import is_in_a_hook
 aten = torch.ops.aten
 _CASTS = ("prims::convert_element_type", "aten::_to_copy")
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.clone.default)
-_is_pipeline_given = ContextVar("is_pipeline_given", default=False)
 
 
 @dataclass(frozen=True)
@@ -79,20 +77,11 @@ class GatherExperts(Pass):
 def is_left_to_tracing() -> bool:
     """Whether an offloaded weight must do this pass's work as it is traced, since no pipeline will.
 
-    So stock's backend gets the cache too. `generate` compiles with that one.
+    So stock's backend gets the cache too. `generate` compiles with that one. The graphs of tools such as
+    `capture` show only what the caller's own passes have done.
     """
     name = GatherExperts().name
-    return not (_is_pipeline_given.get() or config.is_off(name) or is_in_a_hook(name))
-
-
-@contextmanager
-def with_a_given_pipeline() -> Iterator[None]:
-    """For tools such as `capture`, whose graphs show only what the caller's own passes have done."""
-    token = _is_pipeline_given.set(True)
-    try:
-        yield
-    finally:
-        _is_pipeline_given.reset(token)
+    return not (is_a_tool_tracing() or config.is_off(name) or is_in_a_hook(name))
 
 
 def _read_directly(fetch: Fetch, reader: fx.Node) -> fx.Node | None:

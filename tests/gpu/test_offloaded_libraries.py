@@ -1,7 +1,6 @@
 """`offload` on other people's models, unmodified, against the same models on the GPU."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -90,7 +89,7 @@ def test_a_diffusers_pipeline_draws_the_same_image(make):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_quantized_weights_stream_and_are_restored(is_compiled):
+def test_quantized_weights_stream_and_are_restored(is_compiled, tmp_path):
     quantization = pytest.importorskip("torchao.quantization")
     model = layers()
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
@@ -100,7 +99,11 @@ def test_quantized_weights_stream_and_are_restored(is_compiled):
     run = torch.compile(model, backend="fxpasses", fullgraph=True) if is_compiled else model
     torch.testing.assert_close(run(x.cuda()).cpu(), expected)
     assert bytes_at(model, "pinned")
-    model.load_state_dict(pickle.loads(pickle.dumps(model.state_dict())), assign=True)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    # torch 2.11 cannot make a parameter of a quantized weight whose parts are on another device.
+    place = "cpu" if torch.__version__ < "2.16" else None
+    model.load_state_dict(torch.load(tmp_path / "state.pt", place, weights_only=False), assign=True)
+    model = model.cuda() if place else model
     torch.testing.assert_close(run(x.cuda()).cpu(), expected)
     for plain in (copy.deepcopy(model).cpu(), fxpasses.restore(model)):
         assert type(plain[0][0].weight) is kind

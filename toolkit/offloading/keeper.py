@@ -20,6 +20,7 @@ from fxpasses.runtime.weights import Budget, Weight, weight_of
 from . import moving, optimizer_state, placing
 from .inventory import is_ordinary, slots_of
 from .operands import values_in
+from .torch_higher_order import mend_older_torch
 from .torch_identity import change_class, is_offloaded, making_data_for
 from .torch_subclasses import parts_of
 from .torch_tensor import OffloadedTensor, hidden_from_dynamo, watch_data_assignments
@@ -318,6 +319,7 @@ def _unpickled(
 def _install_global_hooks() -> None:
     key_caches_on_our_source()
     watch_data_assignments()
+    mend_older_torch(OffloadedTensor)
     optimizer_state.watch_optimizers_at_their_first_step()
     nn.modules.module.register_module_parameter_registration_hook(_count_a_replacement)
 

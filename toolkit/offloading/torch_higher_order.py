@@ -7,7 +7,8 @@ import functools
 from typing import Any
 
 import torch
-from torch._higher_order_ops import triton_kernel_wrap
+from torch import fx
+from torch._higher_order_ops import triton_kernel_wrap, utils
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fxpasses.analysis.dialect import Fetch, Store
@@ -25,6 +26,27 @@ def add_rules(kind: type) -> None:
         if FunctionalTensor not in op.python_key_table:
             # Or torch would give up at an earlier operand, before it comes to ours.
             op.py_impl(FunctionalTensor)(lambda *args, **kwargs: NotImplemented)
+
+
+def mend_older_torch(kind: type) -> None:
+    """torch 2.11 misses a subclass among a Triton kernel's arguments, and refuses one that `cond` reads."""
+    if torch.__version__ >= "2.16":
+        return
+    launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
+    dispatch, collect = launch.dispatch, utils._collect_fake_inputs
+
+    def dispatch_or_upload(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if key == torch._C.DispatchKey.Python and values_in(kind, kwargs):
+            return _run_on_uploads(kind, launch, *args, **kwargs)
+        return dispatch(key, *args, **kwargs)
+
+    def fake_of(operand: Any) -> Any:
+        node = operand.node if isinstance(operand, fx.Proxy) else operand
+        value: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+        return [value.plain] if isinstance(value, kind) else collect([operand])
+
+    launch.dispatch = dispatch_or_upload  # type: ignore[method-assign,assignment]
+    utils._collect_fake_inputs = lambda inputs: [fake for each in inputs for fake in fake_of(each)]
 
 
 def _run_on_uploads(kind: type, op: Any, /, *args: Any, **kwargs: Any) -> Any:

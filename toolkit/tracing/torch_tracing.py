@@ -12,7 +12,6 @@ from torch import fx
 from torch.compiler import is_dynamo_compiling
 
 from fxpasses.emulator.gpu import open_gpu
-from fxpasses.passes.gather_experts import with_a_given_pipeline
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -77,8 +76,7 @@ class Traced:
 
     def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         places = _virtual_places(inputs)
-        with with_a_given_pipeline():
-            compiled = self._backend(graph, inputs)
+        compiled = self._backend(graph, inputs)
 
         def run(*values: Any) -> Any:
             if self._is_compiling:
