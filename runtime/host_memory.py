@@ -4,6 +4,8 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -34,6 +36,7 @@ class Pins:
         self.nbytes = 0
         self._driver, self._process = driver, os.getpid()
         self._dropped: list[tuple[torch.Tensor, int, torch.device]] = []
+        self._is_paused = False
         self._lock = threading.RLock()
 
     def pin(self, memory: HostMemory, device: torch.device, limit: int) -> None:
@@ -55,9 +58,20 @@ class Pins:
                 self._dropped.append((pages, nbytes, device))
                 self._unpin_dropped()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Puts off unpinning, for a block in which torch's CUDA calls do not reach the driver."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._is_paused = was_paused
+                self._unpin_dropped()
+
     def _unpin_dropped(self) -> None:
         """Unpinning would end the capture of a CUDA graph, so it is then left for the next time."""
-        while self._dropped and not self._driver.is_capturing():
+        while self._dropped and not (self._is_paused or self._driver.is_capturing()):
             pages, nbytes, device = self._dropped.pop()
             self._driver.unpin(pages, device)
             self.nbytes -= nbytes

@@ -144,6 +144,7 @@ def running_on(driver: Driver) -> Iterator[None]:
     global _runtime
     outer, _runtime = _runtime, Runtime(driver)
     try:
-        yield
+        with outer.pins.paused():
+            yield
     finally:
         _runtime = outer

@@ -418,3 +418,12 @@ def test_aliases_that_torch_refuses_beside_an_offloaded_weight_run_uncompiled():
         with pytest.warns(UserWarning, match="runs uncompiled"):
             actual = torch.compile(function, backend="fxpasses")(model, ours, ours[0])
         torch.testing.assert_close((actual, ours), (function(resident, theirs, theirs[0]), theirs))
+
+
+def test_a_model_that_is_dropped_inside_a_virtual_gpu_is_unpinned_after_it():
+    model = fxpasses.offload(layers(), 40_000)
+    pages = weight_of(next(each for each in model.parameters() if is_in_host_memory(each))).host.bytes
+    with fxpasses.virtual_gpu():
+        del model
+        gc.collect()
+    assert not pages.is_pinned()
