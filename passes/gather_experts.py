@@ -17,7 +17,7 @@ from fxpasses.analysis.shapes.prover import statically_known
 
 from .inductor.patches import is_a_tool_tracing
 from .infra.base import Pass
-from .infra.builders import insert, replace
+from .infra.builders import insert, insert_call, replace
 from .infra.remarks import Remark
 from .infra.switches import config
 from .infra.torch_internals import is_in_a_hook
@@ -89,7 +89,7 @@ def _read_directly(fetch: Fetch, reader: fx.Node) -> fx.Node | None:
         kind, position, operands = read
         if operands[position] is fetch.node:
             operands[position] = fetch.weight
-            replace(reader, new := insert(kind(*operands, fetch.is_pinned), before=reader))
+            replace(reader, new := insert_call(kind.op, *operands, fetch.is_pinned, before=reader))
             return new
     return None
 

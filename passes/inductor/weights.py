@@ -63,7 +63,8 @@ def _fetch(weight: Any, access: str, for_backward: bool, after: Any, is_pinned: 
 def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
     """Such a fetch may give the weight itself or an upload made ahead. The others give a private copy."""
     finalize()
-    kept = {*graph.get_output_names(), *graph.mutated_buffers, *graph.mutated_inputs}
+    results = set(graph.get_output_names())
+    kept = {*graph.mutated_buffers, *graph.mutated_inputs}
     for buffer in graph.buffers:
         if not isinstance(buffer, ir.MultiOutput):
             kept.update(name for name in buffer.get_inputs_that_alias_output() if name != buffer.get_name())
@@ -72,7 +73,8 @@ def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
         if _has_subgraphs(operation):
             kept.update(read.name for read in operation.get_reads())
     for call, result in graph.fxpasses_fetches:
-        if kept.isdisjoint({result, *(read.name for read in call.get_reads())}):
+        # The weight itself may be a result, as one that is saved for backward is.
+        if result not in results and kept.isdisjoint({result, *(read.name for read in call.get_reads())}):
             call.python_kernel_name = f"torch.ops.{Fetch.op}.borrow"
 
 

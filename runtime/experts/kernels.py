@@ -9,6 +9,8 @@ In each kernel that copies, `ynumel` rows of `xnumel` elements are the most that
 import triton
 import triton.language as tl
 
+Pointer = tl.tensor
+Scalar = tl.tensor
 # What a lookup reads of its keys at once.
 KEYS = tl.constexpr(16)
 _NEVER = tl.constexpr(1e30)
@@ -16,10 +18,10 @@ _NEVER = tl.constexpr(1e30)
 
 @triton.jit(do_not_specialize=["key_count", "slot_count", "most_bypassed"])
 def look_up(
-    keys, table, scores, totals, mirror, places, misses,
-    key_count, expert_count, slot_count, most_bypassed, decay, reward,
-    ARE_OFFSETS: tl.constexpr, EXPERTS: tl.constexpr,
-):  # fmt: skip
+    keys: Pointer, table: Pointer, scores: Pointer, totals: Pointer, mirror: Pointer, places: Pointer,
+    misses: Pointer, key_count: Scalar, expert_count: Scalar, slot_count: Scalar, most_bypassed: Scalar,
+    decay: Scalar, reward: Scalar, ARE_OFFSETS: tl.constexpr, EXPERTS: tl.constexpr,
+) -> None:  # fmt: skip
     """Counts the uses of the experts that `keys` choose, gives misses their slots, and lists the misses."""
     experts = tl.arange(0, EXPERTS)
     exists = experts < expert_count
@@ -78,10 +80,10 @@ def look_up(
 
 @triton.jit(do_not_specialize=["ynumel", "first_rank", "first_expert", "slot_count", "scratch_count"])
 def fill(
-    source, slots, scratch, places, misses,
-    xnumel, ynumel, first_rank, first_expert, slot_count, scratch_count,
+    source: Pointer, slots: Pointer, scratch: Pointer, places: Pointer, misses: Pointer, xnumel: Scalar,
+    ynumel: Scalar, first_rank: Scalar, first_expert: Scalar, slot_count: Scalar, scratch_count: Scalar,
     XBLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Copies the misses from `first_rank` on to their places. `source` starts at `first_expert`."""
     expert = tl.load(misses + first_rank + tl.program_id(1)).to(tl.int64)
     if expert >= 0:
@@ -98,10 +100,9 @@ def fill(
 
 @triton.jit(do_not_specialize=["ynumel", "first_place", "place_count", "least_id"], debug=True)
 def gather(
-    part, result, ids, places,
-    xnumel, ynumel, expert_count, first_place, place_count, least_id,
-    XBLOCK: tl.constexpr,
-):  # fmt: skip
+    part: Pointer, result: Pointer, ids: Pointer, places: Pointer, xnumel: Scalar, ynumel: Scalar,
+    expert_count: Scalar, first_place: Scalar, place_count: Scalar, least_id: Scalar, XBLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Copies to each row of `result` the expert that its id names, if that is in `part`."""
     blocks = tl.cdiv(xnumel, XBLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
@@ -116,11 +117,11 @@ def gather(
 
 @triton.jit(do_not_specialize=["ynumel", "first_place", "place_count"])
 def regroup(
-    source, target, offsets, places, part_offsets,
-    xnumel, ynumel, source_row, source_column, target_row, target_column,
-    expert_count, first_place, place_count,
+    source: Pointer, target: Pointer, offsets: Pointer, places: Pointer, part_offsets: Pointer,
+    xnumel: Scalar, ynumel: Scalar, source_row: Scalar, source_column: Scalar, target_row: Scalar,
+    target_column: Scalar, expert_count: Scalar, first_place: Scalar, place_count: Scalar,
     IS_BY_PLACE: tl.constexpr, EXPERTS: tl.constexpr, YBLOCK: tl.constexpr, XBLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Moves the rows of a part's experts from the order of `offsets` to that of their places, or back.
 
     On the way there it also writes `part_offsets`, where each place's rows end.

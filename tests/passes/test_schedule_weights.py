@@ -1,5 +1,6 @@
 """`ScheduleWeights` on captured graphs of offloaded models."""
 
+import pytest
 import torch
 from offloaded_models import layers
 
@@ -50,3 +51,11 @@ def test_an_op_that_reads_in_place_is_named(gpu):
     assert (
         not remark.applied and "schedule_tests::product reads these 16,384 bytes in place" in remark.message
     )
+
+
+@pytest.mark.inductor
+def test_the_weights_of_a_training_step_are_uploaded_ahead_in_both_directions(gpu):
+    model, x = fxpasses.offload(layers(3), 40_000), torch.ones(2, 64, device="cuda", requires_grad=True)
+    program = fxpasses.emit(model, x)
+    for code in (program.wrapper, program.backward):
+        assert "fetch.default.borrow" in code and "fetch.default.kernel" not in code

@@ -28,7 +28,7 @@ def add_rules(kind: type) -> None:
             op.py_impl(FunctionalTensor)(lambda *args, **kwargs: NotImplemented)
 
 
-def mend_older_torch(kind: type) -> None:
+def mend_older_torch(kind: Any) -> None:
     """torch 2.11 misses a subclass among a Triton kernel's arguments, and refuses one that `cond` reads."""
     if torch.__version__ >= "2.16":
         return

@@ -34,7 +34,11 @@ def script(tmp_path):
 @pytest.mark.inductor
 @pytest.mark.parametrize(
     ("options", "tests"),
-    [(["--devices", "2"], "computing.py"), (["--time", "--card", " A100"], "timing.py")],
+    [
+        # On the oldest torch, the tests in tests/gpu cover this mode.
+        pytest.param(["--devices", "2"], "computing.py", marks=pytest.mark.slow),
+        (["--time", "--card", " A100"], "timing.py"),
+    ],
     ids=["computing", "timing"],
 )
 def test_the_tests_on_the_card_pass(options, tests):
