@@ -209,7 +209,8 @@ class ExpertCache:
     def hold(self, experts: list[int], *, decay: float | None = None) -> tuple[torch.Tensor, Found]:
         """Makes sure that these have slots, whatever the host has missed. Gives their ids on the GPU."""
         is_current = self._is_held_exact and not self.is_captured
-        ids = torch.tensor(experts, dtype=torch.int32, device="cpu").to(self.device, non_blocking=True)
+        on_the_host = torch.tensor(experts, dtype=torch.int32, device="cpu", pin_memory=True)
+        ids = on_the_host.to(self.device, non_blocking=True)
         found = self.look_up(ids, 0, decay=decay)
         if experts and not (is_current and self.is_full):
             self.fill(found, range(len(experts)), self.slots[:0])
