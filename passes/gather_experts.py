@@ -51,27 +51,25 @@ class GatherExperts(Pass):
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         stores = Store.all_in(graph)
         for fetch in Fetch.all_in(graph):
-            nbytes = hinted_bytes(value_of(fetch.node))
-            message = (
-                f"of these {nbytes:,} bytes, only the chosen rows that are not on the GPU cross the link"
-            )
-            # A read that moved past a write would see the new values.
             writes = [store.node for store in stores if owner_of(store.weight) is owner_of(fetch.weight)]
             for user in list(fetch.node.users):
                 steps, reader = _steps_to_a_reader(fetch.node, user)
-                if any(fetch.node < write < reader for write in writes) or not hasattr(
-                    reader.target, "_schema"
-                ):
-                    continue
-                if new := (None if steps else _read_directly(fetch, user)) or _fetch_chosen(
-                    fetch, steps, reader
-                ):
-                    yield self.applied(new, message)
-                elif op_name(reader) in GROUPED_OPS and value_of(fetch.node).dim() > 2:
-                    reason = f"this form of {op_name(reader)} reads all these {nbytes:,} bytes"
-                    yield self.declined(reader, reason, "give it the rows first, the stack second, and offs")
+                # A read that moved past a write would see the new values.
+                is_written_between = any(fetch.node < write < reader for write in writes)
+                if hasattr(reader.target, "_schema") and not is_written_between:
+                    yield from self._rewrite_read(fetch, steps, reader)
             if not fetch.node.users:
                 graph.erase_node(fetch.node)
+
+    def _rewrite_read(self, fetch: Fetch, steps: list[fx.Node], reader: fx.Node) -> Iterator[Remark]:
+        these = f"these {hinted_bytes(value_of(fetch.node)):,} bytes"
+        if new := _read_directly(fetch, reader) or _fetch_chosen(fetch, steps, reader):
+            yield self.applied(
+                new, f"of {these}, only the chosen rows that are not on the GPU cross the link"
+            )
+        elif op_name(reader) in GROUPED_OPS and value_of(fetch.node).dim() > 2:
+            reason = f"this form of {op_name(reader)} reads all {these}"
+            yield self.declined(reader, reason, "give it the rows first, the stack second, and offs")
 
 
 def is_left_to_tracing() -> bool:
@@ -87,7 +85,7 @@ def is_left_to_tracing() -> bool:
 def _read_directly(fetch: Fetch, reader: fx.Node) -> fx.Node | None:
     if read := chosen_read(reader.target, reader.args, reader.kwargs, value_of):
         kind, position, operands = read
-        if operands[position] is fetch.node:
+        if operands[position] is fetch.node and operands.count(fetch.node) == 1:
             operands[position] = fetch.weight
             replace(reader, new := insert_call(kind.op, *operands, fetch.is_pinned, before=reader))
             return new

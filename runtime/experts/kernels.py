@@ -6,11 +6,13 @@ which pass through scratch memory, and then the other experts in their order.
 In each kernel that copies, `ynumel` rows of `xnumel` elements are the most that a launch may move.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = tl.tensor
-Scalar = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
 # What a lookup reads of its keys at once.
 KEYS = tl.constexpr(16)
 _NEVER = tl.constexpr(1e30)

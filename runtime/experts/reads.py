@@ -33,10 +33,8 @@ def fetch_rows(
     if is_capturing(table.device):
         return rows_of(weight_access.fetch(table), ids, wraps)
     # Kernels cannot reach the table, so the host collects the rows that it sends.
-    wanted = ids.cpu()
-    return rows_of(weight_access.host_values(table, weight), wanted, wraps).to(
-        table.device, non_blocking=True
-    )
+    rows = rows_of(weight_access.host_values(table, weight), ids.cpu(), wraps)
+    return rows.to(table.device, non_blocking=True)
 
 
 def _gathered(stack: torch.Tensor, weight: Weight, ids: torch.Tensor, wraps: bool) -> torch.Tensor:
@@ -103,10 +101,8 @@ def fetch_chosen(
     weight = weight_of(stack)
     if weight is None or not _is_grouped_by_its_cache(rows, stack, offsets, weight) or stack.storage_offset():
         return weight_access.fetch(stack, keeps_address=keeps_address)
-    caller, cache = (
-        weight_access.use(weight, stack.device, keeps_address=keeps_address),
-        parts.cache_of(weight),
-    )
+    caller = weight_access.use(weight, stack.device, keeps_address=keeps_address)
+    cache = parts.cache_of(weight)
     with cache.pool.lock:
         capture = cache.pool.runtime.driver.capture_id(caller)
         cache.pool.window(caller).make_room(weight.nbytes, weight.budget, capture)
