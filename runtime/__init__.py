@@ -6,8 +6,7 @@ from typing import Any
 from fxpasses.analysis import dialect
 from fxpasses.analysis.dialect.op import library
 
-from . import checks, copies, packing, user_streams, waits, weight_access
-from .experts import reads
+from . import checks, copies, expert_reads, packing, user_streams, waits, weight_access
 
 
 def _nothing(*args: Any) -> None:
@@ -29,9 +28,9 @@ _KERNELS: dict[type[dialect.Op], Callable[..., Any]] = {
     dialect.Pack: packing.pack,
     dialect.Unpack: packing.unpack,
     dialect.Fetch: weight_access.fetch,
-    dialect.FetchChosen: reads.fetch_chosen,
-    dialect.FetchRows: reads.fetch_rows,
-    dialect.MultiplyExperts: reads.multiply_experts,
+    dialect.FetchChosen: expert_reads.fetch_chosen,
+    dialect.FetchRows: expert_reads.fetch_rows,
+    dialect.MultiplyExperts: expert_reads.multiply_experts,
     dialect.ReleaseWeights: weight_access.release_weights,
     dialect.Store: weight_access.store_,
     dialect.NoteWrite: weight_access.note_write,

@@ -6,13 +6,13 @@ import torch
 
 from fxpasses.analysis.dialect.experts import MOST_EXPERTS, op_named, rows_of
 from fxpasses.analysis.dialect.weights import REPEATED
-from fxpasses.runtime import weight_access
-from fxpasses.runtime.streams import is_capturing
-from fxpasses.runtime.torch_storages import with_flags_of
-from fxpasses.runtime.weights import Weight, weight_of
 
-from . import launches, parts
-from .launches import Found, Part
+from . import weight_access
+from .experts import launches, parts
+from .experts.launches import Found, Part
+from .streams import is_capturing
+from .torch_storages import with_flags_of
+from .weights import Weight, weight_of
 
 # A table of smaller rows is read in place, unless its shape says that it is a stack.
 _LEAST_EXPERT_BYTES = 2**16
