@@ -16,8 +16,8 @@ EXAMPLES = {
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 # These need a GPU. The quick start's sizes are real ones, so the card only times it.
-ON_THE_CARD = {"README-0": [], "README-1": [], "quick-start-0": ["--time"]}
-PRINTED = {"README-0": "Paris", "quick-start-0": "runs beside"}
+ON_THE_CARD = {"README-0": [], "README-1": [], "experts-0": [], "quick-start-0": ["--time"]}
+PRINTED = {"README-0": "Paris", "experts-0": "cached", "quick-start-0": "runs beside"}
 
 
 @pytest.mark.slow
