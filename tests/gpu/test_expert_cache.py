@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import os
+import random
+import warnings
 from pathlib import Path
 
 import pytest
@@ -316,3 +319,30 @@ def test_compiled_code_uses_the_cache_unless_the_pass_is_off(backend, is_off):
         compiled = torch.compile(model, backend=backend, mode="reduce-overhead")
         assert all(torch.equal(compiled(ids), resident(ids)) for _ in range(4))
     assert fxpasses.placement(model).chosen_bytes == (not is_off) * 8 * EXPERT_BYTES
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FXPASSES_TEST_SEEDS", 4))))
+def test_a_drawn_sequence_of_reads_and_writes_gives_the_resident_values(seed):
+    # A read of a whole stack may pass the budget.
+    warnings.simplefilter("ignore", fxpasses.WeightBudgetWarning)
+    draw, dtype = random.Random(seed), (torch.bfloat16, torch.float32, torch.int8)[seed % 3]
+    shape = draw.randint(2, 19), *(draw.choice([9, 13] if dtype is torch.int8 else [16, 24]) for _ in "NK")
+    model = nn.ParameterList(nn.Parameter(torch.randint(-4, 5, shape).to(dtype), False) for _ in range(3))
+    resident, count, whole = copy.deepcopy(model).cuda(), shape[0], model[0].nbytes
+    budget = 3 * 512 + draw.randint(whole // count, 3 * whole)
+    fxpasses.offload(model, budget, max_pinned_bytes=draw.choice([None, None, 0]))
+
+    def step(stack, kind, ids):
+        if kind == "write":
+            return stack[ids[0].item()].neg_().clone()
+        if kind == "grouped" and stack.is_floating_point():
+            ends = (ids[None] <= torch.arange(count, device="cuda")[:, None]).sum(1, dtype=torch.int32)
+            rows = (ids[:, None] + torch.arange(shape[1], device="cuda")).remainder(5).to(dtype)
+            return nn.functional.grouped_mm(rows, stack, offs=ends)
+        part = {"one": lambda: stack[ids[0]], "all": lambda: stack}.get(kind, lambda: stack[ids])()
+        return part * part.new_full(shape[2:], 2)
+
+    for _ in range(16):
+        kind = draw.choices(["gather", "grouped", "one", "all", "write"], [4, 4, 3, 0.3, 1])[0]
+        ids, at = torch.randint(count, (draw.choice([1, 2, 3, 7, 16 * count]),)).cuda(), draw.randrange(3)
+        assert torch.equal(step(model[at], kind, ids), step(resident[at], kind, ids))
