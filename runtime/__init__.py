@@ -6,7 +6,7 @@ from typing import Any
 from fxpasses.analysis import dialect
 from fxpasses.analysis.dialect.op import library
 
-from . import checks, copies, expert_reads, packing, user_streams, waits, weight_access
+from . import checks, copies, expert_reads, gradients, packing, user_streams, waits, weight_access
 
 
 def _nothing(*args: Any) -> None:
@@ -34,7 +34,7 @@ _KERNELS: dict[type[dialect.Op], Callable[..., Any]] = {
     dialect.ReleaseWeights: weight_access.release_weights,
     dialect.Store: weight_access.store_,
     dialect.NoteWrite: weight_access.note_write,
-    dialect.ParkGradient: weight_access.park_gradient,
+    dialect.ParkGradient: gradients.park_gradient,
     dialect.Sync: user_streams.sync,
     dialect.EnterStream: user_streams.enter_stream,
     dialect.LeaveStream: user_streams.leave_stream,

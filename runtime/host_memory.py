@@ -34,7 +34,7 @@ class Pins:
 
     def __init__(self, driver: Driver) -> None:
         self.nbytes = 0
-        self._driver, self._process = driver, os.getpid()
+        self._driver = driver
         self._dropped: list[tuple[torch.Tensor, int, torch.device]] = []
         self._is_paused = False
         self._lock = threading.RLock()
@@ -49,11 +49,12 @@ class Pins:
                 return
             self.nbytes += memory.page_bytes
         memory.is_pinned, memory.device_address = True, self._driver.device_address(memory.bytes, device)
-        weakref.finalize(memory, self._drop, memory.bytes, memory.page_bytes, device).atexit = False
+        drop = weakref.finalize(memory, self._drop, memory.bytes, memory.page_bytes, device, os.getpid())
+        drop.atexit = False
 
-    def _drop(self, pages: torch.Tensor, nbytes: int, device: torch.device) -> None:
+    def _drop(self, pages: torch.Tensor, nbytes: int, device: torch.device, process: int) -> None:
         # A forked child, such as a DataLoader's worker, may not call CUDA.
-        if os.getpid() == self._process:
+        if os.getpid() == process:
             with self._lock:
                 self._dropped.append((pages, nbytes, device))
                 self._unpin_dropped()

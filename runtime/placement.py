@@ -19,6 +19,8 @@ _LEAD = 0.75
 _TOLERANCE = 0.005
 # The window beside caches of experts takes at most one part in this many of their room.
 _ROOM_FOR_EACH_WINDOW = 20
+# One is being made, one leaves, and weights' casts take as much again.
+_GRADIENTS_AT_ONCE = 3
 
 
 class Kind(enum.Enum):
@@ -65,6 +67,19 @@ def plan(items: Sequence[Item], budget: int, least_window: int = 0) -> Plan:
     if any(item.kind is Kind.STACK for item in items):
         return _with_caches(items, budget, least_window)
     return _quickest(items, budget, least_window)
+
+
+def workspace_bytes(items: Sequence[Item], trained: Sequence[int], budget: int, least: int = 0) -> int:
+    """The part of the budget for gradients on their way and for updates. `trained` are the weights' sizes.
+
+    >>> workspace_bytes([Item(10, Kind.MATRIX)] * 60, [10] * 60, budget=300)
+    100
+    """
+    wanted = max(_GRADIENTS_AT_ONCE * max(trained, default=0), min(budget // 3, sum(trained)), least)
+    fixed = sum(item.nbytes for item in items if item.kind in (Kind.FIXED, Kind.SMALL))
+    read = (item for item in items if item.kind in (Kind.MATRIX, Kind.STACK))
+    window = max((item.nbytes // (item.expert_count or 1) for item in read), default=0)
+    return max(min(wanted, budget - fixed - window), 0)
 
 
 def cache_table_bytes(expert_count: int) -> int:

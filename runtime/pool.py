@@ -10,6 +10,7 @@ import torch
 from .downloads import Downloads
 from .driver import Driver
 from .host_memory import HostMemory, Pins
+from .lanes import LANE_COUNT, Lanes
 from .memory_limits import default_pin_limit
 from .uploads import UploadWindow
 from .weights import Budget, Weight
@@ -26,7 +27,10 @@ class Pool:
         # By the id of the caller's stream.
         self._windows: dict[int, UploadWindow] = {}
         self._downloads: dict[int, Downloads] = {}
+        self._lanes: dict[int, Lanes] = {}
         self._last_window: UploadWindow | None = None
+        # The replay of a CUDA graph uses weights with no word to us.
+        self.has_captured = False
 
     def own_stream(self, purpose: str) -> torch.Stream:
         if purpose not in self._streams:
@@ -62,6 +66,20 @@ class Pool:
         with self.lock:
             for downloads in self._downloads.values():
                 downloads.finish(torch.accelerator.current_stream(self.device.index))
+
+    def lanes(self, caller: torch.Stream) -> Lanes:
+        if caller.stream_id not in self._lanes:
+            own = [self.copy_stream(caller, f"lane {index}") for index in range(LANE_COUNT)]
+            self._lanes[caller.stream_id] = Lanes(caller, own)
+        return self._lanes[caller.stream_id]
+
+    def finish_updates(self) -> None:
+        """Holds the host until the lanes are done, before a tensor loses the fence that follows them."""
+        with self.lock:
+            for lanes in self._lanes.values():
+                if lanes.end is not None:
+                    lanes.end.synchronize()
+                    lanes.end = None
 
     def on_the_host(
         self, nbytes: int, budget: Budget, *, may_reuse: bool = False

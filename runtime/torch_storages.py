@@ -1,5 +1,7 @@
 """The private parts of torch through which the runtime makes storages, and sees who holds one."""
 
+from collections.abc import Callable
+
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -11,6 +13,11 @@ backward_id = torch._C._current_graph_task_id
 
 def is_in_backward() -> bool:
     return backward_id() != -1
+
+
+def at_the_end_of_backward(function: Callable[[], None]) -> None:
+    """It runs on the stream that backward was called on."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
@@ -41,3 +48,8 @@ def with_flags_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def bytes_of(storage: torch.UntypedStorage, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def host_view(tensor: torch.Tensor, host_bytes: torch.Tensor) -> torch.Tensor:
+    """The CPU's side of a tensor in host memory, given that of its whole storage."""
+    return host_bytes.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -6,16 +6,21 @@ from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
 
 from .experts import parts
 from .pool import pool_of
-from .streams import is_capturing
-from .torch_storages import bytes_of, is_in_backward, view_of, with_flags_of
+from .streams import current, is_capturing
+from .torch_storages import at_the_end_of_backward, bytes_of, is_in_backward, view_of, with_flags_of
 from .weights import Budget, Weight, weight_of
 
 # What Inductor takes for granted of a buffer's address.
 _ALIGNMENT = 16
 
 
-def use(weight: Weight, device: torch.device, *, keeps_address: bool = True) -> torch.Stream:
-    """Notes that the current stream is about to use the weight where it lies, and gives that stream."""
+def use(
+    weight: Weight, device: torch.device, *, keeps_address: bool = True, scales_it: bool = False
+) -> torch.Stream:
+    """Notes that the current stream is about to use the weight where it lies, and gives that stream.
+
+    With `scales_it`, the caller applies the weight's `scaling` to a copy of its own.
+    """
     caller = torch.accelerator.current_stream(device.index)
     if is_capturing(device):
         if weight.host and not weight.host.is_pinned:
@@ -23,11 +28,35 @@ def use(weight: Weight, device: torch.device, *, keeps_address: bool = True) -> 
                 "a CUDA graph cannot capture an offloaded weight that is not pinned: raise max_pinned_bytes"
             )
         weight.is_captured |= keeps_address
-    elif weight.landing is not None:
-        caller.wait_event(weight.landing)
+        _settle_outside_the_capture(weight, device)
+    else:
+        if weight.landing is not None:
+            caller.wait_event(weight.landing)
+        if weight.scaling is not None and not scales_it:
+            _apply_scaling(weight, caller)
     if weight.streams is not None:
         weight.streams[caller.stream_id] = caller
     return caller
+
+
+def _apply_scaling(weight: Weight, stream: torch.Stream) -> None:
+    assert weight.scaling and weight.host and weight.host.device_address
+    storage = pool_of(stream.device).runtime.driver.storage_at(
+        weight.host.device_address, weight.nbytes, stream.device
+    )
+    weight.scaling(bytes_of(storage, stream.device))
+    weight.scaling, weight.landing = None, stream.record_event()
+    weight.note_write(stream)
+
+
+def _settle_outside_the_capture(weight: Weight, device: torch.device) -> None:
+    """A CUDA graph can neither wait for earlier work nor scale a gradient only once."""
+    pool = pool_of(device)
+    pool.has_captured = True
+    if weight.landing is not None:
+        with pool.runtime.driver.exempt_from_captures(), current(pool.own_stream("settling")):
+            use(weight, device).synchronize()
+        weight.landing = None
 
 
 def for_reading(
@@ -90,9 +119,10 @@ def _laid_out_as(tensor: torch.Tensor, span: torch.Tensor) -> torch.Tensor:
 
 def host_values(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
     """The tensor on the CPU, once the current stream is done with it. It may be the weight's own memory."""
+    caller = use(weight, tensor.device)
     if weight.host is None or not tensor.numel():
         return tensor.cpu()
-    use(weight, tensor.device).synchronize()
+    caller.synchronize()
     return _laid_out_as(tensor, _host_span(tensor, weight))
 
 
@@ -121,10 +151,10 @@ def downloaded(tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False)
         assert weight.host
         weight.streams = {caller.stream_id: caller}
         if is_beside and weight.host.is_pinned and is_in_backward():
-            weight.landing = pool.downloads(caller).start(
-                weight.host.bytes, source, weight.host.earlier_streams
-            )
-            torch.autograd.Variable._execution_engine.queue_callback(pool.finish_downloads)
+            downloads = pool.downloads(caller)
+            weight.landing = downloads.start(weight.host.bytes, source, weight.host.earlier_streams)
+            downloads.hold(source, weight.landing, budget.workspace_share)
+            at_the_end_of_backward(pool.finish_downloads)
         else:
             for stream in weight.host.earlier_streams:
                 caller.wait_stream(stream)
@@ -177,12 +207,3 @@ def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
 def note_write(weight: torch.Tensor) -> None:
     if (known := weight_of(weight)) is not None:
         known.note_write(torch.accelerator.current_stream(weight.device.index))
-
-
-def park_gradient(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """A copy of the gradient that lies where its weight does."""
-    known = weight_of(weight)
-    if known is None or known.host is None or not gradient.numel() or is_capturing(weight.device):
-        return gradient.clone()
-    is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
-    return downloaded(gradient if is_whole else gradient.clone(), known.budget, is_beside=True)

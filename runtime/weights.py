@@ -19,6 +19,8 @@ ticks = itertools.count()
 _LARGE_BYTES = 2**20
 # Fewer may be no part of the model's step, as a checksum is not.
 _WHOLE_READS = 3
+# A smaller tensor is not worth a page of host memory.
+LEAST_BYTES = 4096
 
 
 class WeightBudgetWarning(RuntimeWarning):
@@ -51,7 +53,16 @@ class Budget:
         self.limit, self.pin_limit = limit, pin_limit
         # The part of the limit that is for uploads, and the most that they have been seen to need at once.
         self.window, self.least_window = window, 0
-        self.resident_bytes = 0
+        # The part that is for gradients on their way and for updates, and the most that one update needs.
+        self.workspace = self.least_workspace = 0
+        # Of the weights on the GPU, and of the gradients and optimizer state that have found room there.
+        self.resident_bytes = self.kept_bytes = 0
+        # An optimizer or a gradient has been seen. And the last call, if any, could have led to a gradient.
+        self.is_training, self.may_train = False, True
+        # The limit may not hold all that training takes.
+        self.is_tight = False
+        # Computes the norm that the program last took of a gradient in host memory.
+        self.wanted_norm: Callable[[torch.Tensor], torch.Tensor] | None = None
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         # A weight has been read in another way than its placement expected.
         self.is_outdated = False
@@ -72,6 +83,36 @@ class Budget:
     @property
     def cache_bytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches)
+
+    @property
+    def free_bytes(self) -> int:
+        held = self.resident_bytes + self.cache_bytes + self.kept_bytes
+        return self.limit - self.window - self.workspace - held
+
+    @property
+    def workspace_share(self) -> int:
+        """Backward has three: for the gradient being made, for those leaving, and for weights' casts."""
+        return self.workspace // 3
+
+    @property
+    def room_for_copies(self) -> int:
+        """For the casts and clones of weights that no placement has put on the GPU."""
+        return max(self.free_bytes, self.workspace_share or self.window)
+
+    def note_training(self) -> None:
+        self.is_outdated |= not self.is_training
+        self.is_training = self.may_train = True
+
+    def has_room_for(self, nbytes: int) -> bool:
+        """Whether a gradient, or a tensor of an optimizer's state, may stay on the GPU."""
+        return nbytes < LEAST_BYTES or nbytes <= self.free_bytes
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Counts such a tensor for as long as it lives."""
+        weight = weight_of(tensor) or Weight(torch.Tensor.untyped_storage(tensor), self)
+        if not (weight.is_kept or weight.name):
+            weight.is_kept = True
+            weight.budget.kept_bytes += weight.nbytes
 
     def widen_window(self, nbytes: int) -> None:
         """Takes the room from the caches of experts, which unlike weights can go in the middle of a call."""
@@ -98,8 +139,13 @@ class Weight:
         self.turn: int | None = None
         # The fence that an upload must not pass: the stream and the tick of the last write.
         self.last_write: tuple[int, float] | None = None
-        # The end of the download that fills it, if that is on a stream of ours.
+        # The end of the download or the update that it takes part in, if that is on a stream of ours.
         self.landing: torch.Event | None = None
+        self.is_a_gradient = self.is_kept = False
+        # Of a gradient in host memory: the scaling that it still lacks, which its next user applies.
+        self.scaling: Callable[[torch.Tensor], Any] | None = None
+        # And its norm from before it left: what computed that, for which strides, and the value.
+        self.norm: tuple[Callable[..., Any], tuple[int, ...], torch.Tensor] | None = None
         # The streams that have used it, by their ids. None if others may have too.
         self.streams: dict[int, torch.Stream] | None = None
         # A CUDA graph has its address, so it must never move.
@@ -125,15 +171,21 @@ class Weight:
     def place(self, budget: Budget, name: str) -> None:
         """Counts it as that weight of the budget's model. With no name, it no longer counts as one."""
         if self.host is None:
-            self.budget.resident_bytes -= self.nbytes if self.name else 0
+            self._uncount()
             budget.resident_bytes += self.nbytes if name else 0
         if self.cache:
             self.budget.caches.discard(self.cache)
             budget.caches.add(self.cache)
         self.budget, self.name, self.turn, self.streams = budget, name, None, None
 
+    def _uncount(self) -> None:
+        self.budget.resident_bytes -= self.nbytes if self.name else 0
+        self.budget.kept_bytes -= self.nbytes if self.is_kept else 0
+        self.is_kept = False
+
     def note_write(self, stream: torch.Stream) -> None:
         """For a write that has been queued on the stream."""
+        self.norm = None
         if self.last_write is None or self.last_write[1] != math.inf:
             self.last_write = stream.stream_id, next(ticks)
         if self.cache:
@@ -141,7 +193,7 @@ class Weight:
 
     def note_unseen_write(self, *, may_recur: bool = True) -> None:
         """For a write that may come on any stream before the next read, and with `may_recur` later too."""
-        self.last_write, self.is_exposed = (0, math.inf), True
+        self.last_write, self.is_exposed, self.norm = (0, math.inf), True, None
         if may_recur and self.is_trusted:
             self.is_trusted = False
             if self.cache:
@@ -171,7 +223,7 @@ class Weight:
 
     def __del__(self) -> None:
         if self.host is None:
-            self.budget.resident_bytes -= self.nbytes if self.name else 0
+            self._uncount()
         elif self.streams is not None and self.budget.keeper() and not self.is_captured:
             self.host.earlier_streams = list(self.streams.values())
             self.budget.spare[self.nbytes].append(self.host)

@@ -55,6 +55,10 @@ def for_saving(tensor: Any) -> torch.Tensor:
     weight, plain = weight_of(tensor), tensor.plain
     if weight is None:
         return as_plain(tensor, plain)
+    if weight.is_kept and not plain.dim():
+        # Such as a fused optimizer's count of steps, which must load on the GPU.
+        weight_access.use(weight, plain.device)
+        return as_plain(tensor, plain.clone())
     storage = _saved_storage(weight, bytes_of(storage_of(plain), plain.device))
     data = torch.empty(0, dtype=plain.dtype, device="cpu")
     data.set_(storage, plain.storage_offset(), plain.shape, plain.stride())

@@ -1,18 +1,19 @@
-"""Sends the gradient of each weight in host memory there too, beside the rest of backward."""
+"""Sends each gradient that the budget has no room for to host memory, beside the rest of backward."""
 
 from typing import Any
 
 import torch
 
-from fxpasses.runtime import weight_access
+from fxpasses.runtime import gradients, weight_access
+from fxpasses.runtime.extensions import has_torch_extension
 from fxpasses.runtime.streams import is_capturing
 from fxpasses.runtime.weights import weight_of
 
-from .torch_identity import is_offloaded
+from .torch_identity import is_offloaded, set_gradient
+from .torch_tensor import OffloadedTensor
 
 
 def park_gradients_of(parameter: torch.Tensor) -> None:
-    """Also for a frozen one, which may be unfrozen later."""
     can_be_trained = (
         parameter.is_floating_point() or parameter.is_complex()
     ) and not parameter.is_inference()
@@ -30,16 +31,32 @@ def leave_gradients_of(parameter: torch.Tensor) -> None:
 
 def _park(parameter: Any) -> None:
     """Later steps of an accumulation add to the gradient where it is."""
-    gradient = parameter.grad
-    if not is_offloaded(parameter) or gradient is None or gradient.requires_grad:
+    if (weight := weight_of(parameter)) is None:
         return
-    weight = weight_of(parameter)
-    if vars(parameter).get("_given_gradient") or weight is None or is_capturing(parameter.device):
+    budget, gradient = weight.budget, parameter.grad
+    budget.note_training()
+    has_later_hooks = _go_last(parameter._post_accumulate_grad_hooks)
+    if gradient is None or gradient.requires_grad or gradient.layout != torch.strided:
         return
-    if is_offloaded(gradient) and weight_of(gradient) is None:
-        replacement = gradient.plain  # from a compiled backward, for a weight that is resident
-    elif weight.host and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
-        replacement = parameter.over(weight_access.park_gradient(gradient, parameter.plain))
-    else:
+    if not (budget.is_tight or is_offloaded(parameter)) or is_capturing(parameter.device):
         return
-    torch.Tensor.grad.__set__(parameter, replacement)  # type: ignore[union-attr]
+    if type(gradient) is torch.Tensor and weight_of(gradient) is None:
+        # The program may count on the very tensor that it gave being added to.
+        is_given = vars(parameter).get("_given_gradient") if is_offloaded(parameter) else gradient._version
+        if is_given or budget.has_room_for(gradient.nbytes):
+            budget.keep(gradient)
+            if is_offloaded(parameter) and not is_given:
+                set_gradient(parameter, OffloadedTensor.over(gradient))
+        else:
+            set_gradient(parameter, OffloadedTensor.over(gradients.parked(gradient, budget)))
+    if has_later_hooks and has_torch_extension() and (known := weight_of(parameter.grad)):
+        weight_access.use(known, parameter.device)
+
+
+def _go_last(hooks: dict[int, Any]) -> bool:
+    """From the next backward on, a hook that steps an optimizer then finds the gradient on the GPU."""
+    if next(reversed(hooks.values())) is _park:
+        return False
+    key = next(key for key, hook in hooks.items() if hook is _park)
+    hooks[key] = hooks.pop(key)
+    return True

@@ -71,6 +71,10 @@ class Entry:
         return self.slots[0].full_name
 
     @property
+    def is_trained(self) -> bool:
+        return any(slot.tensor.requires_grad for slot in self.slots)
+
+    @property
     def item(self) -> Item:
         return Item(self.nbytes, self.kind, self.expert_count)
 
@@ -91,7 +95,7 @@ def entries_of(model: nn.Module, device: torch.device, budget: int, *, with_cpu:
             entry.tensors += [part] * all(part is not other for other in entry.tensors)
     entries = [entry for entry in found.values() if entry.nbytes]
     largest = max((entry.nbytes for entry in entries), default=0)
-    has_adapters = sum(entry.nbytes for entry in entries if _is_trained(entry)) <= _ADAPTERS_SHARE * budget
+    has_adapters = sum(entry.nbytes for entry in entries if entry.is_trained) <= _ADAPTERS_SHARE * budget
     fits = sum(entry.nbytes for entry in entries) <= budget
     for entry in entries:
         entry.kind = _kind_of(entry, largest, has_adapters)
@@ -107,16 +111,12 @@ def _bytes_of(tensor: torch.Tensor) -> int:
     return tensor._nnz() * (tensor.itemsize + tensor.dim() * torch.int64.itemsize)
 
 
-def _is_trained(entry: Entry) -> bool:
-    return any(slot.tensor.requires_grad for slot in entry.slots)
-
-
 def _kind_of(entry: Entry, largest: int, has_adapters: bool) -> Kind:
     if not all(map(is_ordinary, entry.tensors)):
         return Kind.FIXED
     is_vector = sum(size > 1 for size in entry.tensors[0].shape) <= 1 and len(entry.tensors) == 1
     is_minor = entry.nbytes * _MUCH_LARGER <= largest or (is_vector and entry.nbytes < largest)
-    if (entry.nbytes <= _SMALL_BYTES and is_minor) or (has_adapters and _is_trained(entry)):
+    if (entry.nbytes <= _SMALL_BYTES and is_minor) or (has_adapters and entry.is_trained):
         return Kind.SMALL
     weight = weight_of(entry.tensors[0])
     is_looked_up = all(isinstance(slot.module, (nn.Embedding, nn.EmbeddingBag)) for slot in entry.slots)
@@ -163,3 +163,13 @@ def refuse_a_budget_too_small(entries: list[Entry], budget: int) -> None:
     raise ValueError(
         f"max_weight_bytes is {budget:,}, and must be at least {least:,}: {', and '.join(reasons)}"
     )
+
+
+def refuse_sharded(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if getattr(module, "_is_fsdp_managed_module", False):
+            where = f"the module {path}" if path else "the model"
+            raise ValueError(
+                f"{where} is sharded by FSDP, which places its weights itself. "
+                "Use FSDP2's CPUOffloadPolicy, or fxpasses.offload with DDP"
+            )

@@ -18,8 +18,9 @@ from fxpasses.runtime.torch_storages import is_in_backward, tensor_count
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, optimizer_state, placing
-from .inventory import is_ordinary, slots_of
+from .inventory import is_ordinary, refuse_sharded, slots_of
 from .operands import values_in
+from .torch_ddp import keep_buckets_in_the_budget
 from .torch_higher_order import mend_older_torch
 from .torch_identity import change_class, is_offloaded, making_data_for
 from .torch_subclasses import parts_of
@@ -61,6 +62,9 @@ class Keeper:
         self._has_just_checked = False
         self._modules: list[weakref.ref[nn.Module]] = []
         self._marks: list[int] | None = None
+        self._trainable_count = 0
+        # The budget holds all the weights, but not their training.
+        self._fits_only_untrained = False
         # Where the weights that have a cache of experts are.
         self._stacks: list[tuple[weakref.ref[nn.Module], str]] = []
         # The storages that could not leave the GPU, each with the number of its views.
@@ -104,10 +108,10 @@ class Keeper:
         if may_arrive and any(tensor.is_cuda for tensor in values_in(torch.Tensor, (args, kwargs))):
             self._arrive()
         if torch.compiler.is_dynamo_compiling():
-            return self.place_if_changed()
+            return self.place_if_changed(torch.is_grad_enabled())
         # A part that the whole model has called need not look again, which would hold up the first upload.
         if module is self.model or not self._has_just_checked:
-            self.place_if_changed()
+            self.place_if_changed(torch.is_grad_enabled())
         self._has_just_checked = module is self.model
         for owner, name in self._stacks:
             _look_for_a_write(getattr(owner(), name, None))
@@ -127,10 +131,12 @@ class Keeper:
 
     @torch.compiler.assume_constant_result
     @hidden_from_dynamo
-    def place_if_changed(self) -> None:
-        """Dynamo calls this as it traces, and leaves it out of the graph."""
+    def place_if_changed(self, may_train: bool | None = None) -> None:
+        """Dynamo calls this as it traces, and leaves it out of the graph. A call tells if it `may_train`."""
         if (model := self.model) is None or self._is_converting:
             return
+        if may_train is not None:
+            self._note_call(may_train)
         marks = self._current_marks()
         if (
             marks == self._marks
@@ -139,6 +145,7 @@ class Keeper:
             and not self._is_any_unstuck()
         ):
             return
+        refuse_sharded(model)
         # `functional_call` puts the caller's own tensors in the model for the length of a call.
         are_own = all(
             each is None or isinstance(each, nn.Parameter)
@@ -147,6 +154,21 @@ class Keeper:
         )
         if are_own and not (is_transforming() or is_in_backward() or is_capturing(self.device)):
             self.place()
+
+    def _note_call(self, may_train: bool) -> None:
+        budget = self.budget
+        if budget.may_train != (may_train or budget.is_training):
+            budget.may_train = not budget.may_train
+            budget.is_outdated |= self._fits_only_untrained
+        # Not for fewer, since a GAN freezes and unfreezes its halves in every step.
+        if may_train and self._count_trainable() > self._trainable_count:
+            budget.is_outdated = True
+
+    def _count_trainable(self) -> int:
+        modules = (module for reference in self._modules if (module := reference()) is not None)
+        return sum(
+            each is not None and each.requires_grad for m in modules for each in m._parameters.values()
+        )
 
     def _current_marks(self) -> list[int]:
         """Numbers that change whenever a new placement might differ, and are quick to gather."""
@@ -182,7 +204,8 @@ class Keeper:
                     if other is None or other.model is None:
                         vars(slot.module)["_apply"] = Apply(slot.module, self)
             self._modules = list(map(weakref.ref, model.modules()))
-            self._marks = self._current_marks()
+            self._marks, self._trainable_count = self._current_marks(), self._count_trainable()
+            self._fits_only_untrained = self.budget.is_tight and not self.budget.window
 
     def _fit_a_copy(self) -> None:
         if self._is_a_copy and (model := self.model) is not None:
@@ -205,6 +228,7 @@ class Keeper:
         apply = functools.partial(type(module)._apply, module)
         if self._is_converting:
             return apply(function, *args, **kwargs)
+        pool_of(self.device).finish_updates()
         is_whole, target = module is self.model, function(torch.empty(0, device="cpu")).device
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_converting", False)
@@ -319,8 +343,9 @@ def _unpickled(
 def _install_global_hooks() -> None:
     key_caches_on_our_source()
     watch_data_assignments()
+    keep_buckets_in_the_budget()
     mend_older_torch(OffloadedTensor)
-    optimizer_state.watch_optimizers_at_their_first_step()
+    optimizer_state.watch_steps(OffloadedTensor)
     nn.modules.module.register_module_parameter_registration_hook(_count_a_replacement)
 
 

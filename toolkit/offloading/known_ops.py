@@ -18,7 +18,7 @@ def _any_of(names: str) -> re.Pattern[str]:
 
 _REPEATED = _any_of(
     r"""
-    aten::(mm|bmm|mv|dot|vdot|linear|(addmm|baddbmm|addbmm|addmv|addr)_?|_addmm_activation|_trilinear)
+    aten::(mm|bmm|mv|linear|(addmm|baddbmm|addbmm|addmv|addr)_?|_addmm_activation|_trilinear)
     aten::(_int_mm|_scaled_mm(_v2)?|_scaled_addmm_?|_(scaled_)?grouped_mm(_v2)?|_foreach_mm|_mixed_dtypes_linear)
     aten::(_weight_int[48]pack_mm.*|_cslt_sparse_mm|_sparse_semi_structured_(mm|addmm|linear)|_sparse_addmm)
     aten::(_?convolution(_backward)?|(cudnn|miopen)_convolution.*|conv_tbc|_?slow_conv.*|_?conv_depthwise.d)
@@ -35,7 +35,7 @@ _REPEATED = _any_of(
     blocksparse::(int_)?addmm float8_sparse::fp8_sparse_mm
     """
 )
-_ONCE = _any_of(r"aten::(_to_copy|clone|linalg_vector_norm|_foreach_(norm|max)|_softmax|_log_softmax)")
+_ONCE = _any_of(r"aten::(_to_copy|clone|v?dot|linalg_vector_norm|_foreach_(norm|max)|_softmax|_log_softmax)")
 # Gathers, and copies, which would gain nothing from another copy in front of them.
 _PART = _any_of(
     r"""

@@ -11,11 +11,12 @@ from fxpasses.runtime.memory_limits import total_memory
 from fxpasses.runtime.placement import Kind
 from fxpasses.runtime.weights import Budget, weight_of
 
-from . import gradients
-from .inventory import entries_of, refuse_a_budget_too_small, slots_of
+from . import gradients, optimizer_state
+from .inventory import entries_of, refuse_a_budget_too_small, refuse_sharded, slots_of
 from .keeper import Keeper, default_limit, keeper_of
 from .torch_identity import is_offloaded
 from .torch_subclasses import parts_of
+from .torch_tensor import OffloadedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -60,6 +61,8 @@ def offload(
         if gpu in devices:
             keeper.place(takes_over=True)
         nn.Module.cuda(model, gpu)
+        if keeper.budget.is_tight:
+            optimizer_state.watch_those_made_before(OffloadedTensor)
     except BaseException:
         if gpu not in devices:
             restore(model)
@@ -126,6 +129,7 @@ def _refuse_what_is_no_module(model: Any, function: str) -> None:
 
 
 def _refuse_what_cannot_move(model: nn.Module) -> None:
+    refuse_sharded(model)
     for path, module in model.named_modules():
         where = f"the module {path}" if path else "the model"
         if hasattr(module, "_hf_hook"):

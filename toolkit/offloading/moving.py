@@ -11,15 +11,13 @@ from typing import Any
 import torch
 
 from fxpasses.runtime import weight_access
+from fxpasses.runtime.extensions import has_torch_extension
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.streams import is_capturing
 from fxpasses.runtime.torch_storages import bytes_of, tensor_count, view_of
-from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
+from fxpasses.runtime.weights import LEAST_BYTES, Budget, Weight, WeightBudgetWarning, weight_of
 
 from .torch_identity import can_change_class, change_class, is_offloaded, making_data_for, set_data
-
-# A smaller copy of a weight is not worth a page of host memory.
-LEAST_BYTES = 4096
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -36,6 +34,18 @@ def copied_to_the_host(tensor: torch.Tensor, device: torch.device, budget: Budge
     return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, layout.shape, layout.stride())
 
 
+def empty_on_the_host(layout: torch.Tensor, device: torch.device, budget: Budget) -> torch.Tensor:
+    """A plain tensor laid out as the dense one given, which the current stream may fill."""
+    pool, caller = pool_of(device), torch.accelerator.current_stream(device.index)
+    with pool.lock:
+        storage, weight = pool.on_the_host(layout.nbytes, budget, may_reuse=True)
+    assert weight.host
+    weight.streams = {caller.stream_id: caller}
+    for stream in weight.host.earlier_streams:
+        caller.wait_stream(stream)
+    return torch.empty(0, dtype=layout.dtype, device=device).set_(storage, 0, layout.shape, layout.stride())
+
+
 def holders_of(weight: Weight, in_the_model: Iterable[torch.Tensor] = ()) -> list[torch.Tensor]:
     return list({id(tensor): tensor for tensor in (*in_the_model, *weight.views.values())}.values())
 
@@ -49,10 +59,18 @@ def can_move(weight: Weight, holders: list[torch.Tensor]) -> bool:
     return can_all_change and tensor_count(storage_of(holders[0])) == known
 
 
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether every use of the tensor's memory will come past us, so that work on it may stay unfinished."""
+    weight = weight_of(tensor) if is_offloaded(tensor) else None
+    if weight is None or not weight.is_trusted or pool_of(tensor.device).has_captured:
+        return False
+    return can_move(weight, holders_of(weight, [tensor])) and not has_torch_extension()
+
+
 def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
     """Moves it to the side where it is not, and gives what it is there."""
     device = holders[0].device
-    stream = torch.accelerator.current_stream(device.index)
+    stream = weight_access.use(weight, device)
     source = bytes_of(storage_of(holders[0]), device)
     is_of_this_stream = weight.streams is not None and weight.streams.keys() == {stream.stream_id}
     if not is_of_this_stream:
@@ -96,11 +114,26 @@ def adopt(tensor: torch.Tensor, budget: Budget, kind: type, *, is_new: bool = Fa
         budget.unplaced.append(weakref.ref(weight))
 
 
+def keep_or_move(tensor: torch.Tensor, budget: Budget, kind: type) -> None:
+    """Counts a gradient or an optimizer's tensor against the budget, or with no room moves it to the host."""
+    weight = weight_of(tensor)
+    if weight and (weight.host or weight.name):
+        return
+    is_counted = weight is not None and weight.is_kept
+    nbytes = storage_of(tensor).nbytes()
+    if nbytes >= LEAST_BYTES and budget.free_bytes < (0 if is_counted else nbytes):
+        weight = weight or Weight(storage_of(tensor), budget)
+        if can_move(weight, holders := holders_of(weight, [tensor])):
+            move(weight, holders, kind)
+            return
+    budget.keep(tensor)
+
+
 def _make_room(nbytes: int, budget: Budget, kind: type) -> None:
-    room = (
-        max(budget.limit - budget.window - budget.resident_bytes - budget.cache_bytes, budget.window) - nbytes
-    )
-    waiting = [weight for each in budget.unplaced if (weight := each()) and not weight.name]
+    room = budget.room_for_copies - nbytes
+    waiting = [
+        weight for each in budget.unplaced if (weight := each()) and not (weight.name or weight.is_kept)
+    ]
     room -= sum(weight.nbytes for weight in waiting)
     while waiting and room < 0:
         room += (oldest := waiting.pop(0)).nbytes

@@ -10,7 +10,7 @@ from torch import nn
 from torch.hub import tqdm
 
 from fxpasses.runtime.experts.cache import ExpertCache
-from fxpasses.runtime.placement import Kind, plan
+from fxpasses.runtime.placement import Kind, Plan, plan, workspace_bytes
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
 
@@ -22,6 +22,8 @@ from .torch_tensor import OffloadedTensor
 
 # Less is pinned within a second.
 _LONG_WORK_BYTES = 2**30
+# What training adds to a weight, in its own size: a gradient and Adam's state, and at most, with temporaries.
+_USUAL_TRAINING, _MOST_TRAINING = 3, 7
 
 
 @contextmanager
@@ -43,8 +45,7 @@ def arrivals(
     It leaves the others as they are.
     """
     entries = entries_of(model, device, budget.limit, with_cpu=True)
-    chosen = plan([entry.item for entry in entries], budget.limit, budget.least_window)
-    budget.window = chosen.window
+    chosen = _divide(budget, entries)
     staying = [
         entry for at, entry in enumerate(entries) if at not in chosen.resident and entry.tensors[0].is_cpu
     ]
@@ -76,6 +77,29 @@ def arrivals(
         yield arrive_whole
 
 
+def _divide(budget: Budget, entries: list[Entry]) -> Plan:
+    """Sets the budget's window and workspace, and chooses the weights that get the rest."""
+    items = [entry.item for entry in entries]
+    trained = [entry for entry in entries if entry.is_trained]
+    budget.is_tight = bool(trained) and _bytes_in_training(entries, _MOST_TRAINING) > budget.limit
+    budget.workspace = for_adapters = 0
+    if budget.is_training and budget.is_tight:
+        sizes = [entry.nbytes for entry in trained]
+        budget.workspace = workspace_bytes(items, sizes, budget.limit, budget.least_workspace)
+        # Small weights' gradients and state would cost the link mostly latency.
+        small = _USUAL_TRAINING * sum(entry.nbytes for entry in trained if entry.kind is Kind.SMALL)
+        for_adapters = workspace_bytes(
+            items, [], budget.limit - budget.workspace, min(small, budget.limit // 4)
+        )
+    chosen = plan(items, budget.limit - budget.workspace - for_adapters, budget.least_window)
+    budget.window = chosen.window
+    return chosen
+
+
+def _bytes_in_training(entries: list[Entry], factor: int) -> int:
+    return sum(entry.nbytes * (1 + factor * entry.is_trained) for entry in entries)
+
+
 def _key(tensor: torch.Tensor) -> tuple[int, int]:
     return id(tensor), moving.storage_of(tensor).data_ptr() if tensor.layout == torch.strided else 0
 
@@ -90,7 +114,9 @@ def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over:
         for each in entries_of(model, device, budget.limit)
         if takes_over or not _is_foreign(each, budget)
     ]
-    fits = sum(entry.nbytes for entry in entries) <= budget.limit
+    total = sum(entry.nbytes for entry in entries)
+    fits = (_bytes_in_training(entries, _MOST_TRAINING) if budget.is_training else total) <= budget.limit
+    pool_of(device).finish_updates()
     stuck = []
     for entry in entries:
         if entry.kind is Kind.FIXED:
@@ -100,8 +126,7 @@ def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over:
         if not (fits or weight.host or moving.can_move(weight, moving.holders_of(weight, entry.tensors))):
             stuck += [entry] * (entry.kind is not Kind.SMALL)
             entry.kind = Kind.FIXED
-    chosen = plan([entry.item for entry in entries], budget.limit, budget.least_window)
-    budget.window = chosen.window
+    chosen = _divide(budget, entries)
     pool_of(device).reset_uploads()
     movable = [
         (entry, at in chosen.resident) for at, entry in enumerate(entries) if entry.kind is not Kind.FIXED
@@ -119,11 +144,18 @@ def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over:
     _make_caches(slots, device)
     # A resident matrix looks offloaded too, so that all the blocks of a model share one compile.
     # Where only experts have left, no block differs, and plain tensors cost the host less.
-    are_alike = fits or (
-        bool(slots) and not any(e.kind is Kind.MATRIX and _weight(e).host for e, _ in movable)
-    )
+    gone = {entry.kind for entry, _ in movable if _weight(entry).host}
+    are_alike = not gone or (bool(slots) and Kind.MATRIX not in gone)
+    # Only an offloaded tensor hears of a new optimizer, or has its gradient leave a compiled backward.
+    spills = budget.may_train and _bytes_in_training(entries, _USUAL_TRAINING) > budget.limit
     for entry, _ in movable:
-        _give_class(entry, bool(_weight(entry).host) or not (are_alike or entry.kind is Kind.SMALL))
+        is_plain = entry.kind is Kind.SMALL or (are_alike and not (spills and entry.is_trained))
+        _give_class(entry, bool(_weight(entry).host) or not is_plain)
+        # Also for a frozen one, which may be unfrozen later.
+        could_spill = total * (1 + _MOST_TRAINING) > budget.limit
+        for tensor in entry.tensors:
+            if isinstance(tensor, nn.Parameter):
+                (gradients.park_gradients_of if could_spill else gradients.leave_gradients_of)(tensor)
     on_the_host = [host for entry, _ in movable if (host := _weight(entry).host)]
     _note_pinning(budget, sum(host.page_bytes for host in on_the_host if not host.is_pinned), device)
     budget.spare.clear()
@@ -169,8 +201,6 @@ def _give_class(entry: Entry, looks_offloaded: bool) -> None:
     for tensor in entry.tensors:
         if is_offloaded(tensor) != looks_offloaded and can_change_class(tensor):
             change_class(tensor, OffloadedTensor if looks_offloaded else torch.Tensor, plain_alias(tensor))
-        if isinstance(tensor, nn.Parameter):
-            (gradients.park_gradients_of if is_offloaded(tensor) else gradients.leave_gradients_of)(tensor)
 
 
 def _note_pinning(budget: Budget, unpinned_bytes: int, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import view_of
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
-from . import chosen_rows, moving, torch_traced
+from . import chosen_rows, gradient_ops, large_results, moving, torch_traced
 from .known_ops import NOTHING, OpFacts
 from .operands import map_values, values_in, written_arguments
 from .torch_identity import plain_alias, set_data, tracking_versions, unwrapped
@@ -53,12 +53,17 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
         return result
     if facts.may_choose_rows and (result := chosen_rows.run(kind, op, args, kwargs)) is not None:
         return result
-    if facts.is_over_lists and len(args[0]) > 1 and "out" not in kwargs:
+    if facts.is_over_lists and _list_length(args) > 1 and "out" not in kwargs:
         return _run_on_each(op, args, kwargs)
+    if op in gradient_ops.SHORTCUTS and (result := gradient_ops.run(op, args, kwargs)) is not NotImplemented:
+        return result
+    is_derived = large_results.grows_with_the_weights(kind, facts, tensors) and not places
+    if is_derived and (result := large_results.made_on_the_host(kind, op, tensors, args, kwargs)) is not None:
+        return result
     try:
         if facts.reshapes:
             return _reshape(kind, op, args, kwargs)
-        return _Call(kind, facts, tensors, written).run(op, args, kwargs)
+        return _Call(kind, facts, tensors, written).run(op, args, kwargs, is_derived)
     except RuntimeError as error:
         on_the_host = [each for each in written if (weight := weight_of(each)) and weight.host]
         if "not resizable" not in str(error) or not on_the_host:
@@ -79,13 +84,15 @@ class _Call:
         if written and self._access == ONCE:
             # An update's operands have just been written, so their uploads could not start ahead.
             self._access = PART
+        if facts.name == "copy_" and any(weight and weight.host for weight in self._written_weights):
+            self._access = ONCE  # CUDA holds the host for a copy within host memory
         self._originals: dict[int, torch.Tensor] = {}
         self._staged: dict[Weight, torch.Tensor] = {}
         self._budget: Budget | None = None
         self._has_uploads = False
         self._writes: list[tuple[Weight, torch.Stream]] = []
 
-    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_derived: bool) -> Any:
         if self._facts.name.startswith("_cudnn_rnn") and args[3] is not None:
             # cuDNN reads only the flat buffer, of which the weights in this list are views.
             args = (args[0], [unwrapped(weight) for weight in args[1]], *args[2:])
@@ -109,7 +116,7 @@ class _Call:
                 set_data(tensor, tensor.plain)
         if self._originals:
             return map_values(torch.Tensor, lambda each: self._originals.get(id(each), each), result)
-        if self._facts.makes_copies and self._budget:
+        if (self._facts.makes_copies or is_derived) and self._budget:
             return map_values(torch.Tensor, self._kept_in_the_budget, result)
         return result
 
@@ -170,10 +177,14 @@ class _Call:
         return copy
 
 
+def _list_length(args: Sequence[Any]) -> int:
+    return next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
+
+
 def _run_on_each(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
     """An optimizer's op over all the weights must not have all their results on the GPU at once."""
     results: list[torch.Tensor] = []
-    for index in range(len(args[0])):
+    for index in range(_list_length(args)):
         parts = [arg[index : index + 1] if isinstance(arg, (list, tuple)) else arg for arg in args]
         results += op(*parts, **kwargs) or []
     return results if op._schema.returns else None
@@ -186,6 +197,7 @@ def _reshape(kind: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     for tensor in tensors:
         if not (weight := weight_of(tensor)):
             continue
+        weight_access.use(weight, tensor.device)
         if op.overloadpacket is aten.set_ and not isinstance(args[0], kind):
             tensor.expose()
         elif op is aten._cudnn_rnn_flatten_weight.default:

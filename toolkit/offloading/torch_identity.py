@@ -112,3 +112,8 @@ def _forward_gradients(old: torch.Tensor, tensor: torch.Tensor) -> None:
             tensor.grad = gradient if tensor.grad is None else tensor.grad.add_(gradient)
 
     old.register_post_accumulate_grad_hook(forward)
+
+
+def set_gradient(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    """Unlike an assignment, this does not count as the program's own."""
+    _BASE.grad.__set__(parameter, gradient)

@@ -153,7 +153,7 @@ class OffloadedTensor(torch.Tensor):
         # An optimizer asks this of each weight that it is given. torch has no hook for a new optimizer.
         caller = sys._getframe(1)
         if caller.f_code.co_qualname == "Optimizer.add_param_group":
-            optimizer_state.watch(caller.f_locals["self"])
+            optimizer_state.watch(caller.f_locals["self"], [self], type(self))
         return _BASE.is_leaf.__get__(self)
 
     def expose(self, *, may_keep: bool = True) -> None:
@@ -191,6 +191,10 @@ class OffloadedTensor(torch.Tensor):
         if is_traced and args and isinstance(args[0], torch.UntypedStorage) and args[0].device.type == "meta":
             return self
         return super().set_(*args, **kwargs)
+
+    def as_subclass(self, kind: Any) -> Any:
+        self.expose()
+        return super().as_subclass(kind)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         self.expose()
@@ -233,6 +237,7 @@ def watch_data_assignments() -> torch.library.Library:
     def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
         is_aliased = type(source) is OffloadedTensor and type(target) is not OffloadedTensor
         if is_aliased and (weight := weight_of(source)):
+            weight_access.use(weight, source.device)
             weight.note_unseen_write()
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
 

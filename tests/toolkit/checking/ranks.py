@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,7 +17,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from mutating import without
-from offloaded_models import layers, resident_and_offloaded
+from offloaded_models import layers, resident_and_offloaded, weight_bytes
 
 import fxpasses
 
@@ -45,8 +46,8 @@ def collectives(rank):
     assert x.equal(mine())
 
 
-def train(model, batches):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def train(model, batches, kind=torch.optim.SGD):
+    optimizer = kind(model.parameters(), 0.1)
     for batch in batches:
         model(batch.cuda()).square().mean().backward()
         optimizer.step()
@@ -64,6 +65,28 @@ def train_adapters(batches, rank):
         torch.testing.assert_close(train(replica, batches[:, rank]), train(resident, batches))
 
 
+def train_every_weight(batches, rank, **options):
+    """With AdamW and DDP's buckets, that takes ten times the budget."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 128, bias=False), *(nn.Linear(128, 128, bias=False) for _ in range(12)))
+    resident = nn.parallel.DistributedDataParallel(copy.deepcopy(model).cuda(), **options)
+    expected, budget = train(resident, batches[:, rank], torch.optim.AdamW), weight_bytes(model) * 3 // 4
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["allocated_bytes.small_pool.current"]
+    replica = nn.parallel.DistributedDataParallel(fxpasses.offload(model, budget), **options)
+    assert train(replica, batches[:, rank], torch.optim.AdamW).equal(expected)
+    # The large pool holds only cuBLAS's workspace.
+    peak = torch.cuda.memory_stats()["allocated_bytes.small_pool.peak"] - before
+    assert peak <= 1.1 * budget, (peak, budget)
+
+
+def refuse_fsdp(sharded):
+    offloaded = fxpasses.offload(layers(), 40_000)
+    for call in (lambda: fxpasses.offload(sharded), lambda: fully_shard(offloaded)(torch.ones(64).cuda())):
+        with pytest.raises(ValueError, match="sharded by FSDP"):
+            call()
+
+
 def main(rank, store):
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2, device_id=rank)
@@ -77,6 +100,9 @@ def main(rank, store):
     for parallel in (replica, sharded):
         torch.testing.assert_close(train(parallel, batches[:, rank]), expected)
     train_adapters(batches, rank)
+    for is_a_view in (False, True):
+        train_every_weight(batches, rank, gradient_as_bucket_view=is_a_view)
+    refuse_fsdp(sharded)
     total = torch.ones(2, device="cuda")
     work = dist.all_reduce(total, async_op=True)
     total.sum()  # before the wait

@@ -1,0 +1,116 @@
+"""Spares a gradient in host memory the link, for what a training loop does between backward and the step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxpasses.runtime import gradients, weight_access
+from fxpasses.runtime.streams import is_capturing
+from fxpasses.runtime.torch_storages import is_in_backward
+from fxpasses.runtime.weights import Weight, weight_of
+
+from . import moving
+from .torch_identity import is_offloaded, unwrapped
+
+aten = torch.ops.aten
+
+
+def run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For an op in `SHORTCUTS`. Gives `NotImplemented` if it must run as usual."""
+    tensor = args[0][0] if isinstance(args[0], list) else args[0]
+    weight = weight_of(tensor) if is_offloaded(tensor) else None
+    if weight is None or not (weight.is_a_gradient and weight.is_addressable) or is_capturing(tensor.device):
+        return NotImplemented
+    if tensor.nbytes != weight.nbytes or not is_dense(tensor):
+        return NotImplemented
+    return SHORTCUTS[op](op, tensor, weight, tuple(args[1:]), kwargs)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie side by side in some order, and are stored as they are."""
+    is_packed = tensor.is_contiguous() or in_memory_order(unwrapped(tensor)).is_contiguous()
+    return is_packed and not (tensor.is_conj() or tensor.is_neg())
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _call(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if op.__name__.startswith("_foreach"):
+        return (op([tensor], *args, **kwargs) or [None])[0]
+    return op(tensor, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
+        return _call(self.op, gradient, *self.args, **self.kwargs)
+
+
+def _norm(op: Any, gradient: Any, weight: Weight, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Once a program has asked for a norm, each gradient has it taken before it leaves the GPU."""
+    is_of_all = op is not aten.linalg_vector_norm.default or all(each is None for each in args[1:2])
+    if not is_of_all or kwargs.get("dtype") or any(isinstance(each, torch.dtype) for each in args):
+        return NotImplemented
+    weight.budget.wanted_norm = wanted = _Norm(op, args, kwargs)
+    known, weight.norm = weight.norm, None
+    if known is None or known[:2] != (wanted, gradient.stride()) or not moving.is_watched(gradient):
+        return NotImplemented
+    known[2].record_stream(weight_access.use(weight, gradient.device))
+    return known[2] if op is aten.linalg_vector_norm.default else [known[2]]
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    op: Any
+    factor: torch.Tensor
+    dtype: torch.dtype
+
+    def __call__(self, memory: torch.Tensor) -> None:
+        self.factor.record_stream(torch.accelerator.current_stream(memory.device.index))
+        _call(self.op, memory.view(self.dtype), self.factor)
+
+
+def _scale(op: Any, gradient: Any, weight: Weight, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Clipping's factor is left for the update, which uploads the gradient anyway."""
+    (factor,) = args
+    is_a_factor = type(factor) is torch.Tensor and factor.device == gradient.device and not factor.dim()
+    if not (is_a_factor and factor.is_floating_point() and moving.is_watched(gradient)):
+        return NotImplemented
+    caller = weight_access.use(weight, gradient.device)
+    weight.scaling, weight.norm = _Scaling(op, factor.clone(), gradient.dtype), None
+    weight.landing = caller.record_event()
+    return gradient if op is aten.mul_.Tensor else None
+
+
+def _add(op: Any, total: Any, weight: Weight, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The accumulation over micro-batches, which would hold up backward if it ran in place."""
+    (gradient,) = args
+    is_plain = type(gradient) is torch.Tensor or is_offloaded(gradient)
+    if kwargs or not (is_plain and is_in_backward() and moving.is_watched(total)):
+        return NotImplemented
+    is_alike = gradient.layout == torch.strided and all(
+        getattr(gradient, name) == getattr(total, name) for name in ("shape", "dtype", "device")
+    )
+    if not is_alike or gradient.stride() != total.stride() or not is_dense(gradient):
+        return NotImplemented
+    if not moving.is_watched(gradient):
+        gradient = unwrapped(gradient.clone())  # it may be written to before the lanes have read it
+    gradients.accumulate(in_memory_order(total.plain), in_memory_order(unwrapped(gradient)), weight.budget)
+    return total
+
+
+SHORTCUTS: dict[Any, Callable[..., Any]] = {
+    aten._foreach_norm.Scalar: _norm,
+    aten.linalg_vector_norm.default: _norm,
+    aten._foreach_mul_.Tensor: _scale,
+    aten.mul_.Tensor: _scale,
+    aten.add_.Tensor: _add,
+}

@@ -1,0 +1,60 @@
+"""Keeps in the budget what is computed from weights and gradients alone, such as L-BFGS's flat vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxpasses.runtime.streams import is_capturing
+from fxpasses.runtime.torch_storages import is_in_backward
+from fxpasses.runtime.weights import LEAST_BYTES, Budget, weight_of
+
+from . import moving
+from .known_ops import OpFacts
+from .operands import map_values
+
+# Each has a kernel that writes straight into `out`.
+_WITH_OUT = ("cat", "abs", "neg", "add", "sub", "mul", "div", "sqrt")
+
+
+def grows_with_the_weights(kind: Any, facts: OpFacts, tensors: list[torch.Tensor]) -> bool:
+    """Whether the op's result does, where an activation would grow with the batch."""
+    is_flattening = facts.name == "cat" and all(tensor.dim() == 1 for tensor in tensors)
+    is_of_an_update = (facts.is_pointwise or facts.name == "clone") and not torch.is_grad_enabled()
+    if not (is_flattening or is_of_an_update) or is_in_backward():
+        return False
+    budget = _budget_of(kind, tensors)
+    return budget is not None and (is_flattening or budget.workspace > 0)
+
+
+def _budget_of(kind: Any, tensors: list[torch.Tensor]) -> Budget | None:
+    weights = (weight_of(tensor) for tensor in tensors if isinstance(tensor, kind))
+    # Gradients of vectors are plain tensors, and the flat vector of all gradients holds them too.
+    own = sum(tensor.numel() if isinstance(tensor, kind) else -tensor.numel() for tensor in tensors)
+    return next((weight.budget for weight in weights if weight), None) if own > 0 else None
+
+
+def made_on_the_host(
+    kind: Any, op: Any, tensors: list[torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> torch.Tensor | None:
+    """The op's result, if it is too large for the budget."""
+    budget, name = _budget_of(kind, tensors), op.overloadpacket.__name__
+    assert budget
+    sizes = [tensor.numel() * tensor.itemsize for tensor in tensors]
+    is_large = (sum if name == "cat" else max)(sizes) > max(budget.room_for_copies, LEAST_BYTES)
+    if (
+        not is_large
+        or name not in (*_WITH_OUT, "clone")
+        or any(each.layout != torch.strided for each in tensors)
+    ):
+        return None
+    device = next(tensor.device for tensor in tensors if isinstance(tensor, kind))
+    if is_capturing(device):
+        return None
+    layout = op(*map_values(torch.Tensor, _on_meta, list(args)), **kwargs)
+    result = kind.over(moving.empty_on_the_host(layout, device, budget))
+    return result.copy_(args[0]) if name == "clone" else getattr(torch, name)(*args, **kwargs, out=result)
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
