@@ -76,6 +76,11 @@ class _Buffer(NamedTuple):
         """The one that lies `index` lengths further on."""
         return self._replace(address=self.address + index * self.view().nbytes)
 
+    def opened(self) -> Tensor:
+        """A view for the kernel that is running, which may be of host memory."""
+        torch_trace.open_to_kernel(self.address, (view := self.view()).nbytes)
+        return view
+
     def view(self) -> Tensor:
         dtype = getattr(torch, _DTYPES.split()[self.dtype])
         layout = (0, (self.length,), (1,), False, False)
@@ -95,10 +100,10 @@ class _Exchange:
 
     def send(self) -> None:
         for peer, buffer in self.sends.items():
-            self.communicator.send(self.channel, peer, buffer.view().view(torch.uint8).numpy().tobytes())
+            self.communicator.send(self.channel, peer, buffer.opened().view(torch.uint8).numpy().tobytes())
 
     def receive(self) -> None:
-        targets = [buffer.view() for buffer in self.receives.values()]
+        targets = [buffer.opened() for buffer in self.receives.values()]
         arrivals = [torch.empty_like(target) for target in targets]
         for peer, arrival in zip(self.receives, arrivals, strict=True):
             data = self.communicator.receive(self.channel, peer)
