@@ -1,6 +1,7 @@
 """Downloads gradients on a copy stream, beside the rest of backward."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 
@@ -11,18 +12,18 @@ class Downloads:
     """Those from one of the caller's streams."""
 
     def __init__(self, caller: torch.Stream, stream: torch.Stream) -> None:
-        self._caller, self._stream = caller, stream
+        self._caller, self.stream = caller, stream
         # The sources that the caller's stream may not reuse yet, each with the end of its last reader.
         self._held: deque[tuple[torch.Tensor, torch.Event]] = deque()
         self._held_bytes = 0
 
-    def start(self, target: torch.Tensor, source: torch.Tensor, after: list[torch.Stream]) -> torch.Event:
+    def start(self, target: torch.Tensor, source: torch.Tensor, after: Sequence[torch.Stream]) -> torch.Event:
         """Gives the end of the copy, which follows the work so far of the caller and of those `after`."""
         for stream in {each.stream_id: each for each in (self._caller, *after)}.values():
-            self._stream.wait_event(stream.record_event())
-        with streams.current(self._stream):
+            self.stream.wait_event(stream.record_event())
+        with streams.current(self.stream):
             target.copy_(source, non_blocking=True)
-        return self._stream.record_event()
+        return self.stream.record_event()
 
     def hold(self, source: torch.Tensor, until: torch.Event, room: int) -> None:
         """Keeps what another stream reads. The caller waits for the oldest, to stay within `room`."""

@@ -7,9 +7,9 @@ extension takes it straight from the Python object, and that is a module that li
 import ctypes
 import functools
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,28 +26,36 @@ class _Library(ctypes.Structure):
     )
 
 
-_Visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Library), ctypes.c_size_t, ctypes.c_void_p)
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Library), ctypes.c_size_t, ctypes.py_object)
+def _note_load_count(library: "ctypes._Pointer[_Library]", size: int, counts: list[int]) -> bool:
+    counts.append(library.contents.loads_so_far)
+    return True  # which ends the iteration
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Library), ctypes.c_size_t, ctypes.py_object)
+def _note_path(library: "ctypes._Pointer[_Library]", size: int, paths: list[bytes]) -> bool:
+    paths.append(library.contents.path)
+    return False
 
 
 def has_torch_extension() -> bool:
-    counts: list[int] = []
-    _visit(lambda library: counts.append(library.loads_so_far), only_the_first=True)
-    return _has_one_after(counts[0])
+    return _has_one_after(_from_each_library(_note_load_count)[0])
 
 
 @functools.lru_cache(maxsize=1)
 def _has_one_after(load_count: int) -> bool:
-    paths: list[bytes] = []
-    _visit(lambda library: paths.append(library.path))
-    return any(_is_torch_extension(os.fsdecode(path)) for path in paths if path)
+    return any(_is_torch_extension(os.fsdecode(path)) for path in _from_each_library(_note_path) if path)
 
 
-def _visit(function: Callable[[_Library], None], *, only_the_first: bool = False) -> None:
-    def visit(library: "ctypes._Pointer[_Library]", size: int, data: int) -> bool:
-        function(library.contents)
-        return only_the_first
+def _from_each_library(note: Any) -> list[Any]:
+    notes: list[Any] = []
+    _libc().dl_iterate_phdr(note, ctypes.py_object(notes))
+    return notes
 
-    ctypes.PyDLL(None).dl_iterate_phdr(_Visitor(visit), None)
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.PyDLL(None)
 
 
 @functools.cache

@@ -1,15 +1,13 @@
 """Takes gradients to host memory and adds to them there, for eager and compiled code alike."""
 
-from typing import Any
-
 import torch
 
+from fxpasses.analysis.dialect.weights import ONCE
+
 from . import weight_access
-from .lanes import LANE_COUNT, slices
-from .pool import pool_of
 from .streams import is_capturing
-from .torch_storages import at_the_end_of_backward
-from .weights import Budget, weight_of
+from .torch_storages import bytes_of, is_in_backward
+from .weights import Budget, Norm, Weight, weight_of
 
 
 def park_gradient(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -27,27 +25,28 @@ def parked(gradient: torch.Tensor, budget: Budget) -> torch.Tensor:
     """A copy in host memory, whose download runs beside the rest of backward."""
     if gradient.untyped_storage().nbytes() != gradient.nbytes:
         gradient = gradient.clone()
-    # Clipping would otherwise have to upload it for this.
-    norm = (
-        (budget.wanted_norm, gradient.stride(), budget.wanted_norm(gradient)) if budget.wanted_norm else None
-    )
-    copy = weight_access.downloaded(gradient, budget, is_beside=True)
-    weight: Any = weight_of(copy)
+    norm = _wanted_norm(gradient, budget)
+    copy = weight_access.downloaded(gradient, budget, is_beside=is_in_backward())
+    weight = weight_of(copy)
+    assert weight
     weight.norm, weight.is_a_gradient = norm, True
     return copy
 
 
-def accumulate(total: torch.Tensor, gradient: torch.Tensor, budget: Budget) -> None:
-    """`total += gradient`, for two contiguous tensors, beside the rest of backward."""
-    pool, caller = pool_of(total.device), torch.accelerator.current_stream(total.device.index)
-    for weight in filter(None, map(weight_of, (total, gradient))):
-        weight_access.use(weight, total.device)
-    with pool.lock:
-        lanes = pool.lanes(caller)
-        for part in slices(total.numel(), budget.workspace_share // (2 * LANE_COUNT * total.itemsize)):
-            with lanes.piece() as piece:
-                target = total.view(-1)[part]
-                piece.store(target, piece.load(target).add_(piece.load(gradient.view(-1)[part])))
-        assert lanes.end
-        pool.downloads(caller).hold(gradient, lanes.end, budget.workspace_share)
-    at_the_end_of_backward(pool.finish_downloads)
+def accumulate(total: torch.Tensor, weight: Weight, gradient: torch.Tensor) -> None:
+    """`total += gradient` in backward, for a parked `total`. Both copies run beside the kernels."""
+    operands = [
+        weight_access.for_reading(each, known, ONCE) if (known := weight_of(each)) else each
+        for each in (total, gradient)
+    ]
+    result = torch.add(*operands, out=torch.empty_like(total))
+    del operands
+    weight_access.release_weights(total.device)
+    weight.norm = _wanted_norm(result, weight.budget)
+    weight_access.download_beside(weight, bytes_of(result.untyped_storage(), total.device))
+
+
+def _wanted_norm(gradient: torch.Tensor, budget: Budget) -> Norm | None:
+    """Clipping would otherwise have to upload the gradient for it."""
+    take = budget.wanted_norm
+    return None if take is None else Norm(take, gradient.stride(), take(gradient))

@@ -76,6 +76,7 @@ class Pool:
     def finish_updates(self) -> None:
         """Holds the host until the lanes are done, before a tensor loses the fence that follows them."""
         with self.lock:
+            self.finish_downloads()
             for lanes in self._lanes.values():
                 if lanes.end is not None:
                     lanes.end.synchronize()

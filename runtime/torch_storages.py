@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.multiprocessing.reductions import StorageWeakRef
 
 __all__ = ["StorageWeakRef"]
@@ -53,3 +54,9 @@ def bytes_of(storage: torch.UntypedStorage, device: torch.device) -> torch.Tenso
 def host_view(tensor: torch.Tensor, host_bytes: torch.Tensor) -> torch.Tensor:
     """The CPU's side of a tensor in host memory, given that of its whole storage."""
     return host_bytes.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie side by side in some order, and are stored as they are."""
+    is_packed = tensor.is_contiguous() or is_non_overlapping_and_dense_or_false(tensor)
+    return is_packed and not (tensor.is_conj() or tensor.is_neg())

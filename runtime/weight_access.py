@@ -1,5 +1,7 @@
 """Gets an offloaded weight ready for an op, in eager and compiled code. Every tensor here is a plain one."""
 
+from collections.abc import Sequence
+
 import torch
 
 from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
@@ -142,7 +144,7 @@ def write_back(weight: Weight, copy: torch.Tensor) -> None:
 def downloaded(tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False) -> torch.Tensor:
     """A copy of the tensor and its whole storage in host memory, which is still a CUDA tensor.
 
-    With `is_beside`, the copy runs beside the rest of backward, and has landed when that ends.
+    With `is_beside`, the copy runs beside the caller's next kernels.
     """
     pool, caller = pool_of(tensor.device), torch.accelerator.current_stream(tensor.device.index)
     source = bytes_of(tensor.untyped_storage(), tensor.device)
@@ -150,16 +152,27 @@ def downloaded(tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False)
         storage, weight = pool.on_the_host(len(source), budget, may_reuse=True)
         assert weight.host
         weight.streams = {caller.stream_id: caller}
-        if is_beside and weight.host.is_pinned and is_in_backward():
-            downloads = pool.downloads(caller)
-            weight.landing = downloads.start(weight.host.bytes, source, weight.host.earlier_streams)
-            downloads.hold(source, weight.landing, budget.workspace_share)
-            at_the_end_of_backward(pool.finish_downloads)
+        if is_beside and weight.host.is_pinned:
+            download_beside(weight, source, weight.host.earlier_streams)
         else:
             for stream in weight.host.earlier_streams:
                 caller.wait_stream(stream)
             write_back(weight, source)
     return view_of(storage, tensor)
+
+
+def download_beside(weight: Weight, source: torch.Tensor, after: Sequence[torch.Stream] = ()) -> None:
+    """Fills a pinned weight beside the caller's next kernels. In backward, it lands before that ends."""
+    assert weight.host
+    pool = pool_of(source.device)
+    with pool.lock:
+        downloads = pool.downloads(torch.accelerator.current_stream(source.device.index))
+        weight.landing = downloads.start(weight.host.bytes, source, after)
+        downloads.hold(source, weight.landing, weight.budget.workspace_share)
+    if weight.streams is not None:
+        weight.streams[downloads.stream.stream_id] = downloads.stream
+    if is_in_backward():
+        at_the_end_of_backward(pool.finish_downloads)
 
 
 def fetch(weight: torch.Tensor, *for_the_compiler: object, keeps_address: bool = True) -> torch.Tensor:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -25,6 +25,14 @@ LEAST_BYTES = 4096
 
 class WeightBudgetWarning(RuntimeWarning):
     """The model needs more of its weights on the GPU at once than `max_weight_bytes` has room for."""
+
+
+class Norm(NamedTuple):
+    """Of a gradient, from before it left the GPU."""
+
+    taken_by: Callable[[torch.Tensor], torch.Tensor]
+    strides: tuple[int, ...]
+    value: torch.Tensor
 
 
 class Cache(Protocol):
@@ -144,8 +152,7 @@ class Weight:
         self.is_a_gradient = self.is_kept = False
         # Of a gradient in host memory: the scaling that it still lacks, which its next user applies.
         self.scaling: Callable[[torch.Tensor], Any] | None = None
-        # And its norm from before it left: what computed that, for which strides, and the value.
-        self.norm: tuple[Callable[..., Any], tuple[int, ...], torch.Tensor] | None = None
+        self.norm: Norm | None = None
         # The streams that have used it, by their ids. None if others may have too.
         self.streams: dict[int, torch.Stream] | None = None
         # A CUDA graph has its address, so it must never move.

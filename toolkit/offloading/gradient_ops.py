@@ -8,7 +8,7 @@ import torch
 
 from fxpasses.runtime import gradients, weight_access
 from fxpasses.runtime.streams import is_capturing
-from fxpasses.runtime.torch_storages import is_in_backward
+from fxpasses.runtime.torch_storages import is_dense, is_in_backward
 from fxpasses.runtime.weights import Weight, weight_of
 
 from . import moving
@@ -26,16 +26,6 @@ def run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if tensor.nbytes != weight.nbytes or not is_dense(tensor):
         return NotImplemented
     return SHORTCUTS[op](op, tensor, weight, tuple(args[1:]), kwargs)
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements lie side by side in some order, and are stored as they are."""
-    is_packed = tensor.is_contiguous() or in_memory_order(unwrapped(tensor)).is_contiguous()
-    return is_packed and not (tensor.is_conj() or tensor.is_neg())
-
-
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _call(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -61,10 +51,14 @@ def _norm(op: Any, gradient: Any, weight: Weight, args: tuple[Any, ...], kwargs:
         return NotImplemented
     weight.budget.wanted_norm = wanted = _Norm(op, args, kwargs)
     known, weight.norm = weight.norm, None
-    if known is None or known[:2] != (wanted, gradient.stride()) or not moving.is_watched(gradient):
+    if (
+        known is None
+        or (known.taken_by, known.strides) != (wanted, gradient.stride())
+        or not moving.is_watched(gradient)
+    ):
         return NotImplemented
-    known[2].record_stream(weight_access.use(weight, gradient.device))
-    return known[2] if op is aten.linalg_vector_norm.default else [known[2]]
+    known.value.record_stream(weight_access.use(weight, gradient.device))
+    return known.value if op is aten.linalg_vector_norm.default else [known.value]
 
 
 @dataclass(frozen=True)
@@ -96,14 +90,9 @@ def _add(op: Any, total: Any, weight: Weight, args: tuple[Any, ...], kwargs: dic
     is_plain = type(gradient) is torch.Tensor or is_offloaded(gradient)
     if kwargs or not (is_plain and is_in_backward() and moving.is_watched(total)):
         return NotImplemented
-    is_alike = gradient.layout == torch.strided and all(
-        getattr(gradient, name) == getattr(total, name) for name in ("shape", "dtype", "device")
-    )
-    if not is_alike or gradient.stride() != total.stride() or not is_dense(gradient):
+    if gradient.layout != torch.strided or (gradient.shape, gradient.dtype) != (total.shape, total.dtype):
         return NotImplemented
-    if not moving.is_watched(gradient):
-        gradient = unwrapped(gradient.clone())  # it may be written to before the lanes have read it
-    gradients.accumulate(in_memory_order(total.plain), in_memory_order(unwrapped(gradient)), weight.budget)
+    gradients.accumulate(total.plain, weight, unwrapped(gradient))
     return total
 
 

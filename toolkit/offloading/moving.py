@@ -62,9 +62,13 @@ def can_move(weight: Weight, holders: list[torch.Tensor]) -> bool:
 def is_watched(tensor: torch.Tensor) -> bool:
     """Whether every use of the tensor's memory will come past us, so that work on it may stay unfinished."""
     weight = weight_of(tensor) if is_offloaded(tensor) else None
-    if weight is None or not weight.is_trusted or pool_of(tensor.device).has_captured:
+    if weight is None or not weight.is_trusted or not _do_fences_hold(tensor.device):
         return False
-    return can_move(weight, holders_of(weight, [tensor])) and not has_torch_extension()
+    return can_move(weight, holders_of(weight, [tensor]))
+
+
+def _do_fences_hold(device: torch.device) -> bool:
+    return not (pool_of(device).has_captured or has_torch_extension())
 
 
 def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
@@ -79,10 +83,12 @@ def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
         storage = weight.host.bytes.to(device).untyped_storage()
         moved = Weight(storage, weight.budget)
     else:
-        storage = weight_access.downloaded(source, weight.budget).untyped_storage()
+        # Autocast keeps a cast of every trained weight, and forward should not wait for each to leave.
+        is_beside = is_of_this_stream and weight.budget.workspace > 0 and _do_fences_hold(device)
+        storage = weight_access.downloaded(source, weight.budget, is_beside=is_beside).untyped_storage()
         moved = weight_of(bytes_of(storage, device))  # type: ignore[assignment]
         if is_of_this_stream:
-            moved.landing = stream.record_event()
+            moved.landing = moved.landing or stream.record_event()
         else:
             stream.synchronize()
     moved.is_read_by_a_matmul = weight.is_read_by_a_matmul

@@ -10,8 +10,8 @@ Function = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _inner_names(tensor: Any) -> list[str]:
-    is_compound = is_traceable_wrapper_subclass(tensor) and not getattr(tensor, "is_offloaded", False)
-    return tensor.__tensor_flatten__()[0] if is_compound else []
+    is_simple = type(tensor) is torch.Tensor or getattr(tensor, "is_offloaded", False)
+    return [] if is_simple or not is_traceable_wrapper_subclass(tensor) else tensor.__tensor_flatten__()[0]
 
 
 def parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -22,6 +22,8 @@ def parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def with_parts_mapped(tensor: Any, function: Function, for_the_rest: Function) -> torch.Tensor:
     """The tensor itself if `function` changes none of its parts. Else `for_the_rest` gets the others."""
+    if not _inner_names(tensor):
+        return function(tensor)
     mapped = {id(part): function(part) for part in parts_of(tensor)}
     if all(id(result) == key for key, result in mapped.items()):
         return tensor

@@ -19,11 +19,10 @@ from torch.optim import Optimizer
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.lanes import LANE_COUNT, Piece, slices
 from fxpasses.runtime.pool import pool_of
-from fxpasses.runtime.torch_storages import at_the_end_of_backward, is_in_backward
+from fxpasses.runtime.torch_storages import at_the_end_of_backward, is_dense, is_in_backward
 from fxpasses.runtime.weights import Budget, WeightBudgetWarning, weight_of
 
 from . import moving
-from .gradient_ops import is_dense
 from .inventory import is_ordinary
 from .known_optimizers import Rule
 from .operands import map_values, values_in

@@ -7,10 +7,10 @@ from torch.optim import Optimizer
 
 from fxpasses.runtime import streams
 from fxpasses.runtime.lanes import Piece
+from fxpasses.runtime.torch_storages import is_dense
 from fxpasses.runtime.weights import Budget, weight_of
 
 from . import moving
-from .gradient_ops import in_memory_order, is_dense
 from .operands import map_values, values_in
 from .torch_identity import unwrapped
 from .torch_subclasses import parts_of, with_parts_mapped
@@ -55,7 +55,9 @@ class WeightUpdate:
 
     def _cut(self, tensor: torch.Tensor, part: slice | None) -> torch.Tensor:
         plain = unwrapped(tensor)
-        return plain if part is None or not plain.dim() else in_memory_order(plain).view(-1)[part]
+        if part is None or not plain.dim():
+            return plain
+        return plain.as_strided([part.stop - part.start], [1], plain.storage_offset() + part.start)
 
     def _is_last(self, part: slice | None) -> bool:
         return part is None or part.stop == self.weight.numel()
@@ -63,7 +65,7 @@ class WeightUpdate:
     def load(self, piece: Piece, part: slice | None) -> Staged:
         weight, gradient = (piece.load(self._cut(each, part)) for each in (self.weight, self.gradient))
         if (known := weight_of(self.gradient)) and known.scaling:
-            known.scaling(in_memory_order(gradient).view(-1))
+            known.scaling(gradient.as_strided([gradient.numel()], [1]))
         # Not on `self.weight` itself, which would hold the upload until the whole step ends.
         weight = weight.detach()
         weight.grad = gradient

@@ -68,7 +68,9 @@ def train_adapters(batches, rank):
 def train_every_weight(batches, rank, **options):
     """With AdamW and DDP's buckets, that takes ten times the budget."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 128, bias=False), *(nn.Linear(128, 128, bias=False) for _ in range(12)))
+    model = nn.Sequential(
+        nn.Linear(4, 128, bias=False), *(nn.Linear(128, 128, bias=False) for _ in range(12))
+    )
     resident = nn.parallel.DistributedDataParallel(copy.deepcopy(model).cuda(), **options)
     expected, budget = train(resident, batches[:, rank], torch.optim.AdamW), weight_bytes(model) * 3 // 4
     torch.cuda.reset_peak_memory_stats()
