@@ -141,6 +141,7 @@ def beside_peers() -> bool:
     ways: dict[str, Callable[[], Step]] = {
         "resident": lambda: loop(llama(GPU), clips=False),
         "fxpasses": lambda: loop(offloaded(), clips=False),
+        "fxpasses, with room for the weights": lambda: loop(offloaded(1.5), clips=False),
         "torchao's CPUOffloadOptimizer": _with_torchao,
         "FSDP2's CPUOffloadPolicy": _with_fsdp2,
     }
@@ -156,7 +157,8 @@ def beside_peers() -> bool:
         print(f"  {name}: {times[name] * 1e3:.0f} ms in {peak / GIB:.2f} GiB, with activations", flush=True)
         del step
     dist.destroy_process_group()
-    return sorted(times, key=times.__getitem__).index("fxpasses") <= 1
+    ours = min(time for name, time in times.items() if name.startswith("fxpasses"))
+    return ours <= min(list(times.values())[-2:])
 
 
 def largest() -> bool:

@@ -80,6 +80,8 @@ def run_tests(seconds: float, folder: str = "tests/gpu") -> dict[str, object]:
     """Only these: the others import packages that the machine may lack."""
     workers = ["-n", str(min(len(os.sched_getaffinity(0)), 14))] if importlib.util.find_spec("xdist") else []
     command = ["-m", "pytest", "-q", "--tb=short", "--disable-warnings", *workers, folder]
+    # A machine with a GPU need not have a network.
+    command += [] if current_mode() else ["-m", "not download"]
     passed, output = _run_python(command, seconds, TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     print(output, flush=True)
     return {"passed": passed, "summary": output.strip().rpartition("\n")[2], "output": output}

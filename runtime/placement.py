@@ -21,6 +21,8 @@ _TOLERANCE = 0.005
 _ROOM_FOR_EACH_WINDOW = 20
 # One is being made, one leaves, and weights' casts take as much again.
 _GRADIENTS_AT_ONCE = 3
+# With this much, the pieces of an update are so large that the host's time for each does not count.
+_AMPLE_WORKSPACE = 2**30
 
 
 class Kind(enum.Enum):
@@ -75,7 +77,8 @@ def workspace_bytes(items: Sequence[Item], trained: Sequence[int], budget: int, 
     >>> workspace_bytes([Item(10, Kind.MATRIX)] * 60, [10] * 60, budget=300)
     100
     """
-    wanted = max(_GRADIENTS_AT_ONCE * max(trained, default=0), min(budget // 3, sum(trained)), least)
+    for_pieces = min(budget // 3, sum(trained), _AMPLE_WORKSPACE)
+    wanted = max(_GRADIENTS_AT_ONCE * max(trained, default=0), for_pieces, least)
     fixed = sum(item.nbytes for item in items if item.kind in (Kind.FIXED, Kind.SMALL))
     read = (item for item in items if item.kind in (Kind.MATRIX, Kind.STACK))
     window = max((item.nbytes // (item.expert_count or 1) for item in read), default=0)

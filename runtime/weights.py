@@ -105,7 +105,7 @@ class Budget:
     @property
     def room_for_copies(self) -> int:
         """For the casts and clones of weights that no placement has put on the GPU."""
-        return max(self.free_bytes, self.workspace_share or self.window)
+        return max(self.free_bytes, self.workspace_share if self.workspace > self.window else self.window)
 
     def note_training(self) -> None:
         self.is_outdated |= not self.is_training

@@ -207,3 +207,32 @@ def test_an_error_in_mid_step_leaves_a_model_and_an_optimizer_that_can_be_saved(
         assert ((value == before) | (value == after.cpu())).all(), name
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert train(model, optimizer, 1)[0] > 0
+
+
+@pytest.mark.parametrize(
+    "make", [transformers_adafactor, pytest.param(torchao_8_bit, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("map_location", [None, "cpu"])
+def test_other_libraries_state_is_saved_and_resumed_within_the_budget(make, map_location):
+    expected, model = resident_outcome(make), stack()
+    budget, before = weight_bytes(model) * 3 // 4, memory_so_far()
+    losses = train(model, optimizer := make(fxpasses.offload(model, budget).parameters()), 1)
+    torch.save(optimizer.state_dict(), file := io.BytesIO()), file.seek(0)
+    optimizer = make(model.parameters())
+    optimizer.load_state_dict(torch.load(file, map_location, weights_only=False))
+    losses += train(model, optimizer, 1)
+    assert (small_tensors_bytes("peak") - before) / budget <= 1.1
+    assert_same(outcome(model, optimizer, losses), expected)
+
+
+@pytest.mark.parametrize("share", [0.75, 1.25])
+def test_gradients_leave_a_graph_that_is_compiled_whole(share):
+    model, x = stack(), torch.ones(1, WIDTH, device="cuda")
+    budget, before = int(weight_bytes(model) * share), memory_so_far()
+    fxpasses.offload(model, budget).compile(backend="fxpasses", fullgraph=True)
+    with torch.no_grad():
+        first = model(x)
+    optimizer = torch.optim.AdamW(model.parameters())
+    assert_same(model(x).detach(), first)
+    train(model, optimizer)
+    assert (small_tensors_bytes("peak") - before) / budget <= 1.1

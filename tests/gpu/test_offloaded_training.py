@@ -49,10 +49,10 @@ def assert_as_resident(program, make=stack, share=0.6, **options):
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
-def hold_back_our_streams():
+def hold_back_our_streams(cycles=20_000_000):
     for name in ("download", *(f"lane {index}" for index in range(LANE_COUNT))):
         with torch.cuda.stream(rebuilt(torch.cuda.Stream, copy_stream(torch.cuda.current_stream(), name))):
-            torch.cuda._sleep(20_000_000)
+            torch.cuda._sleep(cycles)
 
 
 def gradient_of(model):
@@ -135,7 +135,7 @@ def test_the_caller_waits_for_an_update_only_if_an_extension_could_read_past_the
     optimizer = torch.optim.Adam(model.parameters())
     for step in range(2):
         optimizer.zero_grad(), model(batch(step)).sum().backward()
-        hold_back_our_streams(), optimizer.step()
+        hold_back_our_streams(2_000_000_000), optimizer.step()
     torch.cuda.current_stream().synchronize()
     lane = copy_stream(torch.cuda.current_stream(), "lane 0")
     assert lane.query() == has_extension
@@ -394,3 +394,27 @@ def test_a_limit_on_activations_goes_with_it():
             optimizer.zero_grad(), run(batch(step)).square().sum().backward(), optimizer.step()
 
     assert_as_resident(program)
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_a_pretrained_model_has_the_resident_losses_for_twenty_steps():
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "The link carries each weight to the GPU while the kernels before it run. " * 20
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :160]
+
+    def make():
+        # The first of its 30 layers, since the card computes on the CPU.
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, num_hidden_layers=4
+        )
+
+    def program(model):
+        optimizer, losses = torch.optim.AdamW(model.train().parameters(), 1e-4), []
+        for tokens in ids.cuda().view(20, 1, 8):
+            losses.append((loss := model(tokens, labels=tokens).loss).item()), loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0), optimizer.step(), optimizer.zero_grad()
+        assert losses[-1] < losses[0] / 2
+        return losses
+
+    assert_as_resident(program, make, share=0.9)

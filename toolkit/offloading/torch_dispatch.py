@@ -13,7 +13,7 @@ from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import view_of
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
-from . import chosen_rows, gradient_ops, large_results, moving, torch_traced
+from . import chosen_rows, flat_vectors, gradient_ops, moving, torch_traced
 from .known_ops import NOTHING, OpFacts
 from .operands import map_values, values_in, written_arguments
 from .torch_identity import plain_alias, set_data, tracking_versions, unwrapped
@@ -57,13 +57,13 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
         return _run_on_each(op, args, kwargs)
     if op in gradient_ops.SHORTCUTS and (result := gradient_ops.run(op, args, kwargs)) is not NotImplemented:
         return result
-    is_derived = large_results.grows_with_the_weights(kind, facts, tensors) and not places
-    if is_derived and (result := large_results.made_on_the_host(kind, op, tensors, args, kwargs)) is not None:
+    is_flat = flat_vectors.makes_one(kind, facts, tensors) and not places
+    if is_flat and (result := flat_vectors.made_on_the_host(kind, op, tensors, args, kwargs)) is not None:
         return result
     try:
         if facts.reshapes:
             return _reshape(kind, op, args, kwargs)
-        return _Call(kind, facts, tensors, written).run(op, args, kwargs, is_derived)
+        return _Call(kind, facts, tensors, written).run(op, args, kwargs, is_flat)
     except RuntimeError as error:
         on_the_host = [each for each in written if (weight := weight_of(each)) and weight.host]
         if "not resizable" not in str(error) or not on_the_host:
@@ -92,7 +92,7 @@ class _Call:
         self._has_uploads = False
         self._writes: list[tuple[Weight, torch.Stream]] = []
 
-    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_derived: bool) -> Any:
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_flat: bool) -> Any:
         if self._facts.name.startswith("_cudnn_rnn") and args[3] is not None:
             # cuDNN reads only the flat buffer, of which the weights in this list are views.
             args = (args[0], [unwrapped(weight) for weight in args[1]], *args[2:])
@@ -116,7 +116,7 @@ class _Call:
                 set_data(tensor, tensor.plain)
         if self._originals:
             return map_values(torch.Tensor, lambda each: self._originals.get(id(each), each), result)
-        if (self._facts.makes_copies or is_derived) and self._budget:
+        if (self._facts.makes_copies or is_flat) and self._budget:
             return map_values(torch.Tensor, self._kept_in_the_budget, result)
         return result
 

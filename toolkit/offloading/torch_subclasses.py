@@ -1,6 +1,6 @@
 """Takes apart and rebuilds weights that are tensor subclasses, such as quantized ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 Function = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _inner_names(tensor: Any) -> list[str]:
+def _inner_names(tensor: Any) -> Sequence[str]:
     is_simple = type(tensor) is torch.Tensor or getattr(tensor, "is_offloaded", False)
     return [] if is_simple or not is_traceable_wrapper_subclass(tensor) else tensor.__tensor_flatten__()[0]
 

@@ -10,7 +10,6 @@ import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -42,9 +41,10 @@ Part = tuple[WeightUpdate, slice | None]
 
 def budget_of(parameter: torch.Tensor) -> Budget | None:
     """That of the offloaded model which the parameter belongs to, if training may not fit in it."""
-    weight = weight_of(parameter) if is_ordinary(parameter) and parameter.is_cuda else None
-    is_managed = weight and (weight.budget.is_tight or is_offloaded(parameter))
-    return weight.budget if weight and is_managed else None
+    weight = weight_of(parameter) if parameter.is_cuda and parameter.layout == torch.strided else None
+    if weight and (weight.budget.is_tight or is_offloaded(parameter)) and is_ordinary(parameter):
+        return weight.budget
+    return None
 
 
 def state_of(parameter: torch.Tensor, optimizer: Optimizer) -> list[torch.Tensor]:
@@ -73,11 +73,12 @@ def step(optimizer: Optimizer, rule: Rule, kind: Any) -> None:
     for group, parameters in groups:
         is_divisible = _is_divisible(parameters, optimizer)
         for budget, run in itertools.groupby(parameters, budget_of if is_divisible else lambda each: None):
+            some = list(run)
             if budget is None:
-                stand_in.param_groups, stand_in.state = [{**group, "params": list(run)}], optimizer.state
+                stand_in.param_groups, stand_in.state = [{**group, "params": some}], optimizer.state
                 rule.step(stand_in)
             else:
-                _Run(optimizer, rule, group, budget, kind).update(list(run))
+                _Run(optimizer, rule, group, budget, some[0].device, kind).update(some)
 
 
 def _make_room(parameters: list[torch.Tensor], optimizer: Optimizer, rule: Rule, kind: Any) -> None:
@@ -121,8 +122,11 @@ def _is_divisible(parameters: list[Any], optimizer: Optimizer) -> bool:
 class _Run:
     """The update of some weights of one group and one budget."""
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, group: Any, budget: Budget, kind: Any) -> None:
+    def __init__(
+        self, optimizer: Optimizer, rule: Rule, group: Any, budget: Budget, device: torch.device, kind: Any
+    ) -> None:
         self._optimizer, self._rule, self._budget, self._kind = optimizer, rule, budget, kind
+        self._pool, self._caller = pool_of(device), torch.accelerator.current_stream(device.index)
         self._stand_in = stand_in_for(optimizer)
         # The program may write to these, as a scheduler does, before a lane has read them.
         self._settings = map_values(torch.Tensor, _snapshot, {**group, "params": []})
@@ -134,33 +138,33 @@ class _Run:
         vars(self._stand_in).update(self._scaler)
 
     def update(self, parameters: list[torch.Tensor]) -> None:
-        device = parameters[0].device
-        pool, self._caller = pool_of(device), torch.accelerator.current_stream(device.index)
         updates = [self._prepared(parameter) for parameter in parameters]
         if self._rule.is_elementwise:
             updates.sort(key=lambda update: update.uses_lanes)
-        room = max(self._budget.workspace + max(self._budget.free_bytes, 0) * (not self._budget.window), 0)
+        with self._pool.lock:
+            for uses_lanes, run in itertools.groupby(updates, lambda update: update.uses_lanes):
+                (self._on_the_lanes if uses_lanes else self._on_the_caller)(list(run))
+
+    def _on_the_caller(self, updates: list[WeightUpdate]) -> None:
+        for parts in self._pieces(updates, self._budget.workspace):
+            self._run(Piece(self._caller), parts)
+
+    def _on_the_lanes(self, updates: list[WeightUpdate]) -> None:
+        pool, room = self._pool, self._budget.workspace
         whole = [self._cost(update, None) for update in updates if not self._can_slice(update)]
-        width = min(max(room // max([1, *whole]), 1), LANE_COUNT)
-        with pool.lock:
-            lanes = pool.lanes(self._caller)
-            try:
-                for uses_lanes, run in itertools.groupby(updates, lambda update: update.uses_lanes):
-                    for parts in self._pieces(
-                        list(run), max(room // (width if uses_lanes else 1), _LEAST_PIECE_BYTES)
-                    ):
-                        with lanes.piece(width) if uses_lanes else nullcontext(Piece(self._caller)) as piece:
-                            self._run(piece, parts)
-            finally:
-                if not all(update.is_fenced for update in updates if update.uses_lanes):
-                    lanes.finish(self._caller)
-            if is_in_backward() and lanes.end is not None:
-                # The hook is about to drop these, and backward must not outrun their memory.
-                for update in updates:
-                    pool.downloads(self._caller).hold(
-                        update.gradient, lanes.end, self._budget.workspace_share
-                    )
-                at_the_end_of_backward(pool.finish_downloads)
+        lanes, width = pool.lanes(self._caller), min(max(room // max([1, *whole]), 1), LANE_COUNT)
+        try:
+            for parts in self._pieces(updates, room // width):
+                with lanes.piece(width) as piece:
+                    self._run(piece, parts)
+        finally:
+            if not all(update.is_fenced for update in updates):
+                lanes.finish(self._caller)
+        if is_in_backward() and lanes.end is not None:
+            # The hook is about to drop these, and backward must not outrun their memory.
+            for update in updates:
+                pool.downloads(self._caller).hold(update.gradient, lanes.end, self._budget.workspace_share)
+            at_the_end_of_backward(pool.finish_downloads)
 
     def _prepared(self, parameter: Any) -> WeightUpdate:
         is_fresh = is_in_backward() and is_offloaded(parameter) and weight_of(parameter.grad) is None
@@ -193,7 +197,7 @@ class _Run:
 
     def _pieces(self, updates: list[WeightUpdate], room: int) -> Iterator[list[Part]]:
         piece: list[Part] = []
-        left = room
+        left = room = max(room, _LEAST_PIECE_BYTES)
         for update in updates:
             parts: list[slice | None] = [None]
             if self._cost(update, None) > room and self._can_slice(update):

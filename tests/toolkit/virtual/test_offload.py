@@ -72,3 +72,19 @@ def test_a_model_that_outlives_its_virtual_gpu_is_dropped_quietly(monkeypatch):
     del model
     gc.collect()
     assert ignored == []
+
+
+def test_training_has_no_hazard(gpu):
+    models = resident_and_offloaded(layers(10).requires_grad_())
+    for model in models:
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        for step in range(6):
+            model(torch.full((2, 64), step / 4).cuda()).sum().backward()
+            if step % 2:
+                (
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+                    optimizer.step(),
+                    optimizer.zero_grad(),
+                )
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+    assert gpu.hazards == []

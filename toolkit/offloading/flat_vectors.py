@@ -1,4 +1,4 @@
-"""Keeps in the budget what is computed from weights and gradients alone, such as L-BFGS's flat vectors."""
+"""Keeps in the budget the vectors that hold many weights or gradients at once, as L-BFGS's do."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,14 +17,13 @@ from .operands import map_values
 _WITH_OUT = ("cat", "abs", "neg", "add", "sub", "mul", "div", "sqrt")
 
 
-def grows_with_the_weights(kind: Any, facts: OpFacts, tensors: list[torch.Tensor]) -> bool:
-    """Whether the op's result does, where an activation would grow with the batch."""
-    is_flattening = facts.name == "cat" and all(tensor.dim() == 1 for tensor in tensors)
+def makes_one(kind: Any, facts: OpFacts, tensors: list[torch.Tensor]) -> bool:
+    """Whether the op joins weights or gradients into a flat vector, or an optimizer computes with such."""
     is_of_an_update = (facts.is_pointwise or facts.name == "clone") and not torch.is_grad_enabled()
-    if not (is_flattening or is_of_an_update) or is_in_backward():
+    if not (facts.name == "cat" or is_of_an_update) or any(tensor.dim() > 1 for tensor in tensors):
         return False
     budget = _budget_of(kind, tensors)
-    return budget is not None and (is_flattening or budget.workspace > 0)
+    return budget is not None and (facts.name == "cat" or budget.workspace > 0) and not is_in_backward()
 
 
 def _budget_of(kind: Any, tensors: list[torch.Tensor]) -> Budget | None:
