@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from fxpasses.analysis.cost.cards import CARD_NAMES, DEFAULT_CARD, card_called, card_named
+from fxpasses.card.environment import current_mode
 from fxpasses.card.errors import CardError
 
 from .__main__ import machine

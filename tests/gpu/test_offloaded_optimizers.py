@@ -155,6 +155,7 @@ def test_a_model_that_fits_only_untrained_is_plain_until_it_trains():
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
     train(model, torch.optim.AdamW(model.parameters()))
     assert all(is_in_host_memory(each.grad) for each in model.parameters())
+    assert (report := fxpasses.placement(model)).workspace_bytes and "for training" in repr(report)
 
 
 @pytest.mark.parametrize("share", [0.5, 1.5])

@@ -33,8 +33,9 @@ def offload(
 
     Args:
         model: Any module.
-        max_weight_bytes: The GPU memory that its weights may take, such as `"12GiB"` or `1.5e9`. A share,
-            such as `"50%"` or `0.5`, is one of the GPU's memory. By default, 70% of what is free.
+        max_weight_bytes: The GPU memory that its weights may take, with their gradients and optimizer
+            state, such as `"12GiB"` or `1.5e9`. A share, such as `"50%"` or `0.5`, is one of the GPU's
+            memory. By default, 70% of what is free.
         max_pinned_bytes: The host memory that all offloaded models together may pin, or a share of the
             machine's. Weights past it upload more slowly. By default it follows what is available.
         device: The GPU to run on.

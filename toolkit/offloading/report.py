@@ -51,6 +51,7 @@ class Placement:
         reads_in_place: For each op that has read weights with no upload, how often it has read each.
         chosen_bytes: Of the experts that routers have chosen since the caches were made, but in long prompts.
         missed_bytes: The part of those that has crossed the link.
+        workspace_bytes: The part of the budget for gradients on their way and for updates, once it trains.
     """
 
     weights: tuple[PlacedWeight, ...]
@@ -60,6 +61,7 @@ class Placement:
     reads_in_place: dict[str, dict[str, int]]
     chosen_bytes: int = 0
     missed_bytes: int = 0
+    workspace_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:
@@ -87,8 +89,10 @@ class Placement:
     def _summary(self) -> list[tuple[str, str]]:
         rate = f"{self.link_bytes_per_second / 1e9:.0f} GB/s"
         stacks = [weight for weight in self.weights if weight.experts]
+        training = f" and {_size(self.workspace_bytes)} for training" * bool(self.workspace_bytes)
+        parts = f"{_size(self.window_bytes)} is for uploads{training}"
         lines = [
-            ("Budget", f"{_size(self.max_weight_bytes)}, of which {_size(self.window_bytes)} is for uploads"),
+            ("Budget", f"{_size(self.max_weight_bytes)}, of which {parts}"),
             (
                 "Weights",
                 ", ".join(f"{_size(n)} {_PLACES[at]}" for at in _PLACES if (n := self._bytes_at(at))),
@@ -180,7 +184,9 @@ def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] 
             for keeper in keepers
             for reader, counts in keeper.budget.reads_in_place.items()
         },
-        *map(sum, zip(*counts, strict=True)),
+        sum(chosen for chosen, _ in counts),
+        sum(missed for _, missed in counts),
+        sum(keeper.budget.workspace for keeper in keepers),
     )
 
 
