@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.multiprocessing.reductions import StorageWeakRef
 
-__all__ = ["StorageWeakRef"]
+__all__ = ["StorageWeakRef", "unset_fake_temporarily"]
 
 # The same number throughout one call of backward.
 backward_id = torch._C._current_graph_task_id

@@ -9,7 +9,14 @@ from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
 from .experts import parts
 from .pool import pool_of
 from .streams import current, is_capturing
-from .torch_storages import at_the_end_of_backward, bytes_of, is_in_backward, view_of, with_flags_of
+from .torch_storages import (
+    at_the_end_of_backward,
+    bytes_of,
+    is_in_backward,
+    unset_fake_temporarily,
+    view_of,
+    with_flags_of,
+)
 from .weights import Budget, Weight, weight_of
 
 # What Inductor takes for granted of a buffer's address.
@@ -46,7 +53,9 @@ def _apply_scaling(weight: Weight, stream: torch.Stream) -> None:
     storage = pool_of(stream.device).runtime.driver.storage_at(
         weight.host.device_address, weight.nbytes, stream.device
     )
-    weight.scaling(bytes_of(storage, stream.device))
+    # A tracer that looks at the gradient's storage gets here too.
+    with unset_fake_temporarily():
+        weight.scaling(bytes_of(storage, stream.device))
     weight.scaling, weight.landing = None, stream.record_event()
     weight.note_write(stream)
 

@@ -177,3 +177,15 @@ def test_a_compiled_function_takes_one_expert_after_another(backend, is_trained)
         loss = sum(expert(x, stack[index]) for stack in each for index in (2, 3, 5))
         results.append((loss, torch.autograd.grad(loss, [x, *each] if is_trained else x)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("backend", ["fxpasses", "inductor"])
+def test_a_write_to_a_weight_that_kernels_cannot_reach_is_left_out_of_the_graph(backend, monkeypatch):
+    monkeypatch.setattr("fxpasses.runtime.driver.Driver.device_address", lambda *arguments: None)
+    resident, model = resident_and_offloaded(layers(), 0.4)
+    x, weights = batch(), (model[0][0].weight, resident[0][0].weight)
+    with pytest.raises(Exception, match="raise max_pinned_bytes"):
+        torch.compile(read_and_then_written, backend=backend, fullgraph=True)(weights[0], x)
+    torch.compiler.reset()
+    compiled = torch.compile(read_and_then_written, backend=backend)
+    torch.testing.assert_close(compiled(weights[0], x), read_and_then_written(weights[1], x))

@@ -31,6 +31,8 @@ def torch_optimizers():
         kind = getattr(torch.optim, name)
         if inspect.isclass(kind) and name not in ("Optimizer", "SparseAdam"):
             forms = [form for form in ("foreach", "fused") if form in inspect.signature(kind).parameters]
+            if name == "Adagrad" and torch.__version__ < "2.16":
+                forms.remove("fused")  # which is only for the CPU there
             for form in [*({form: True} for form in forms), {"foreach": False} if forms else {}]:
                 options = {"lr": 0.01, **OPTIONS.get(name, {}), **form}
                 label = "-".join([name, *(key for key, is_on in form.items() if is_on)])

@@ -46,6 +46,8 @@ def assert_as_resident(program, make=stack, share=0.6, **options):
         torch.manual_seed(1)
         outcomes.append((program(model), on_the_cpu(model)))
     assert any(map(is_in_host_memory, model.parameters())) or share >= 1
+    # Or its limit on pinned memory would hold for later tests, until the collector finds it.
+    fxpasses.restore(model)
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
@@ -295,6 +297,40 @@ def test_a_compiled_step_gives_the_same_values():
             optimizer.zero_grad(), model(batch(index)).sum().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             (step if index else optimizer.step)()
+
+    assert_as_resident(program)
+
+
+WRITES = {
+    "whole": lambda tensor, value: tensor.copy_(value),
+    "a row": lambda tensor, value: tensor[3].copy_(value[0]),
+    "zeros": lambda tensor, value: tensor.zero_(),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_write_follows_the_clipping_and_the_update(name, backend):
+    def program(model):
+        optimizer, value = torch.optim.Adam(model.parameters(), 0.1), torch.ones(WIDTH, WIDTH, device="cuda")
+        write = torch.no_grad()(
+            torch.compile(lambda tensor: WRITES[name](tensor, value) is None, backend=backend)
+        )
+        for step in range(3):
+            optimizer.zero_grad(), model(batch(step)).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1), write(gradient_of(model))
+            hold_back_our_streams(), optimizer.step(), write(model[7][0].weight), write(model[8][0].weight)
+        return gradient_of(model).cpu()
+
+    torch.compiler.reset()
+    assert_as_resident(program)
+
+
+def test_a_step_under_inference_mode():
+    def program(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(2):
+            model(batch(step)).sum().backward(), torch.inference_mode()(optimizer.step)()
 
     assert_as_resident(program)
 

@@ -97,6 +97,8 @@ class _Step:
         with torch.no_grad():
             # With no weights, this only calls the closure.
             loss = rule.step(updates.stand_in_for(optimizer), *args[1:], **kwargs)
+        # The pieces need version counters, to tell what the step has written.
+        with torch.inference_mode(False), torch.no_grad():
             updates.step(optimizer, rule, self._kind)
         return (updates.stand_in_for(optimizer), lambda: loss), {}
 

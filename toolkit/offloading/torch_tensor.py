@@ -78,19 +78,28 @@ class OffloadedTensor(torch.Tensor):
         return plain_alias(self)
 
     @property
+    @hidden_from_dynamo
+    def settled(self) -> torch.Tensor:
+        """`plain`, with nothing left unfinished on it. A compiled graph gets this, and may write it."""
+        plain = self.plain
+        if type(plain) is torch.Tensor and (weight := weight_of(plain)) and weight.landing is not None:
+            weight_access.use(weight, plain.device, keeps_address=False)
+        return plain
+
+    @property
     def can_be_captured(self) -> bool:
-        """Whether a CUDA graph can hold its uploads. It is the same for a whole model."""
+        """Whether a CUDA graph can hold its uploads, and a compiled one write to it. A model's all agree."""
         if "_traced_can_be_captured" in vars(self):
             return vars(self)["_traced_can_be_captured"]
         weight = weight_of(self)
-        return weight is None or weight.budget.is_pinned
+        return weight is None or (weight.budget.is_pinned and weight.is_addressable)
 
     def __tensor_flatten__(self) -> tuple[list[str], bool]:
-        return ["plain"], self.can_be_captured
+        return ["settled"], self.can_be_captured
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: bool, *layout: Any) -> Any:
-        return OffloadedTensor.over(inner["plain"], context)
+        return OffloadedTensor.over(inner["settled"], context)
 
     def _stable_hash_for_caching(self) -> str:
         layout = self.shape, self.stride(), self.storage_offset()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -39,6 +40,11 @@ def run(
         result = op(*map_values(kind, unwrapped, args), **map_values(kind, unwrapped, kwargs))
         is_of_a_weight = facts.reshapes and isinstance(args[0], kind)
         return return_and_correct_aliasing(op, tuple(args), kwargs, args[0]) if is_of_a_weight else result
+    if not all(tensor.can_be_captured for tensor in written):
+        # The graph's own kernels write an input back. Dynamo answers this with a graph break.
+        raise Unsupported(
+            "a graph cannot write to offloaded memory that is not pinned: raise max_pinned_bytes"
+        )
     tensors = values_in(torch.Tensor, (args, kwargs))
     others = [tensor for tensor in tensors if not isinstance(tensor, kind) and tensor.is_cuda]
     may_choose = facts.may_choose_rows and is_left_to_tracing()
