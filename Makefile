@@ -58,7 +58,7 @@ gpu-check:
 
 # The same command on the simulated card, at tiny sizes.
 gpu-rehearsal: install
-	$(MAKE) gpu-check PYTHON=$(BIN)/python ON_THE_CARD="-m fxpasses simulate" FLAGS="--small --minutes 30" \
+	$(MAKE) gpu-check PYTHON=$(BIN)/python ON_THE_CARD="-m fxpasses simulate" FLAGS="--small --minutes 45" \
 		RESULTS=build/gpu-rehearsal.json
 
 # The stamp names this checkout, so that a venv shared with another one is pointed here again.

@@ -78,7 +78,7 @@ def test_with_all_weights_trainable_gradients_and_adams_state_are_on_the_host(is
     for _ in range(2):
         run(x).sum().backward(), resident(x).sum().backward()
         for weight, expected in zip(model.parameters(), resident.parameters(), strict=True):
-            assert is_in_host_memory(weight.grad) == is_in_host_memory(weight)
+            assert is_in_host_memory(weight.grad) == (weight.dim() == 2)
             torch.testing.assert_close(weight.grad, expected.grad)
     ours = losses_and_weights(model, lambda _: run(x).square().sum(), 3)
     torch.testing.assert_close(

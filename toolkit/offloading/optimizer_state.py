@@ -28,7 +28,7 @@ def watch(optimizer: Optimizer, parameters: Iterable[torch.Tensor], kind: Any) -
     """For an optimizer that has these parameters, or is about to."""
     budgets = {budget for parameter in parameters if (budget := budget_of(parameter))}
     for budget in budgets:
-        budget.note_training()
+        updates.plan_for_training(budget)
     if budgets and not _is_watched(optimizer):
         optimizer.register_load_state_dict_pre_hook(functools.partial(_with_state_in_the_budget, kind))
 
@@ -149,7 +149,6 @@ def _arrived(kind: Any, parameter: torch.Tensor, state: Any) -> Any:
 def _part_arrived(kind: Any, part: torch.Tensor, parameter: torch.Tensor, budget: Budget) -> torch.Tensor:
     if not part.is_cpu:
         return part
-    # Before the first call, the budget does not yet show what training leaves free.
     if part.nbytes >= LEAST_BYTES and is_offloaded(parameter):
         return kind.over(moving.copied_to_the_host(part, parameter.device, budget))
     return part.to(parameter.device)

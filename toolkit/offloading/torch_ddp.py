@@ -16,7 +16,7 @@ from fxpasses.runtime.weights import Budget
 
 from . import moving
 from .torch_tensor import OffloadedTensor, hidden_from_dynamo
-from .updates import budget_of
+from .updates import budget_of, plan_for_training
 
 
 class _BucketsInTheBudget(TorchDispatchMode):
@@ -39,10 +39,8 @@ class _BucketsInTheBudget(TorchDispatchMode):
 def _mode_for(parameters: list[torch.Tensor]) -> _BucketsInTheBudget | None:
     budgets = {budget: each.device for each in parameters if (budget := budget_of(each))}
     for budget in budgets:
-        budget.note_training()
         # Now, since a weight that the reducer holds can no longer change its class.
-        if keeper := budget.keeper():
-            keeper.place_if_changed()
+        plan_for_training(budget)
     dtypes = {each.dtype for each in parameters}
     return next((_BucketsInTheBudget(budget, device, dtypes) for budget, device in budgets.items()), None)
 

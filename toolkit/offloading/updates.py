@@ -47,6 +47,13 @@ def budget_of(parameter: torch.Tensor) -> Budget | None:
     return None
 
 
+def plan_for_training(budget: Budget) -> None:
+    """Places the model now, since a call that is already compiled would not."""
+    budget.note_training()
+    if budget.is_outdated and (keeper := budget.keeper()):
+        keeper.place_if_changed()
+
+
 def state_of(parameter: torch.Tensor, optimizer: Optimizer) -> list[torch.Tensor]:
     """The parameter's state on its device, taken apart."""
     values = values_in(torch.Tensor, optimizer.state.get(parameter, {}))
@@ -94,8 +101,7 @@ def _make_room(parameters: list[torch.Tensor], optimizer: Optimizer, rule: Rule,
                 )
                 warnings.warn(message, WeightBudgetWarning, stacklevel=1)
     for budget in set(budgets.values()):
-        if budget.is_outdated and (keeper := budget.keeper()):
-            keeper.place_if_changed()
+        plan_for_training(budget)
     for parameter, budget in budgets.items():
         for tensor in state_of(parameter, optimizer):
             moving.keep_or_move(tensor, budget, kind)
