@@ -25,7 +25,7 @@ def parked(gradient: torch.Tensor, budget: Budget) -> torch.Tensor:
     """A copy in host memory, whose download runs beside the rest of backward."""
     if gradient.untyped_storage().nbytes() != gradient.nbytes:
         gradient = gradient.clone()
-    norm = _wanted_norm(gradient, budget)
+    norm = wanted_norm(gradient, budget)
     copy = weight_access.downloaded(gradient, budget, is_beside=is_in_backward())
     weight = weight_of(copy)
     assert weight
@@ -42,11 +42,11 @@ def accumulate(total: torch.Tensor, weight: Weight, gradient: torch.Tensor) -> N
     result = torch.add(*operands, out=torch.empty_like(total))
     del operands
     weight_access.release_weights(total.device)
-    weight.norm = _wanted_norm(result, weight.budget)
+    weight.norm = wanted_norm(result, weight.budget)
     weight_access.download_beside(weight, bytes_of(result.untyped_storage(), total.device))
 
 
-def _wanted_norm(gradient: torch.Tensor, budget: Budget) -> Norm | None:
-    """Clipping would otherwise have to upload the gradient for it."""
+def wanted_norm(gradient: torch.Tensor, budget: Budget) -> Norm | None:
+    """The norm that the program is likely to ask for, which would otherwise cost an upload."""
     take = budget.wanted_norm
     return None if take is None else Norm(take, gradient.stride(), take(gradient))

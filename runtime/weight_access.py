@@ -28,7 +28,7 @@ def use(
 ) -> torch.Stream:
     """Notes that the current stream is about to use the weight where it lies, and gives that stream.
 
-    With `scales_it`, the caller applies the weight's `scaling` to a copy of its own.
+    With `scales_it`, the weight's `scaling` stays unapplied, and is the caller's concern.
     """
     caller = torch.accelerator.current_stream(device.index)
     if is_capturing(device):

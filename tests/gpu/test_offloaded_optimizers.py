@@ -239,3 +239,17 @@ def test_gradients_leave_a_graph_that_is_compiled_whole(share):
     assert_same(model(x).detach(), first)
     train(model, optimizer)
     assert (small_tensors_bytes("peak") - before) / budget <= 1.1
+
+
+@pytest.mark.skipif(not current_mode(), reason="only the simulated card counts the link's bytes")
+def test_unscaling_and_clipping_upload_each_gradient_once(monkeypatch):
+    monkeypatch.setattr(pool_of(torch.device("cuda", 0)), "has_captured", False)
+    model, scaler = stack(), torch.GradScaler()
+    optimizer = torch.optim.AdamW(fxpasses.offload(model, weight_bytes(model) // 2).parameters())
+    for _ in range(2):
+        optimizer.zero_grad(), scaler.scale(model(torch.ones(1, WIDTH, device="cuda")).sum()).backward()
+        before = link_bytes()
+        scaler.unscale_(optimizer), nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        sent = list(map(operator.sub, link_bytes(), before))
+        scaler.step(optimizer), scaler.update()
+    assert sent == [pytest.approx(weight_bytes(model), abs=1024), 0]

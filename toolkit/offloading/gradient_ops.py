@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxpasses.analysis.dialect.weights import ONCE
 from fxpasses.runtime import gradients, weight_access
 from fxpasses.runtime.streams import is_capturing
 from fxpasses.runtime.torch_storages import is_dense, is_in_backward
@@ -29,7 +30,7 @@ def run(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _call(op: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if op.__name__.startswith("_foreach"):
+    if "_foreach" in op.__name__:
         return (op([tensor], *args, **kwargs) or [None])[0]
     return op(tensor, *args, **kwargs)
 
@@ -57,31 +58,59 @@ def _norm(op: Any, gradient: Any, weight: Weight, args: tuple[Any, ...], kwargs:
         or not moving.is_watched(gradient)
     ):
         return NotImplemented
-    known.value.record_stream(weight_access.use(weight, gradient.device))
+    known.value.record_stream(weight_access.use(weight, gradient.device, scales_it=True))
     return known.value if op is aten.linalg_vector_norm.default else [known.value]
 
 
 @dataclass(frozen=True)
 class _Scaling:
     op: Any
-    factor: torch.Tensor
+    scalars: tuple[torch.Tensor, ...]
     dtype: torch.dtype
+    earlier: Callable[[torch.Tensor], Any] | None
 
     def __call__(self, memory: torch.Tensor) -> None:
-        self.factor.record_stream(torch.accelerator.current_stream(memory.device.index))
-        _call(self.op, memory.view(self.dtype), self.factor)
+        if self.earlier:
+            self.earlier(memory)
+        for scalar in self.scalars:
+            scalar.record_stream(torch.accelerator.current_stream(memory.device.index))
+        _call(self.op, memory.view(self.dtype), *self.scalars)
+
+
+def _leave_for_the_update(op: Any, gradient: Any, weight: Weight, scalars: tuple[Any, ...]) -> None:
+    """It uploads the gradient anyway."""
+    caller = weight_access.use(weight, gradient.device, scales_it=True)
+    weight.scaling = _Scaling(op, tuple(each.clone() for each in scalars), gradient.dtype, weight.scaling)
+    weight.landing = caller.record_event()
+
+
+def _is_a_scalar(value: Any, device: torch.device) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and value.device == device
+        and value.is_floating_point()
+        and not value.dim()
+    )
 
 
 def _scale(op: Any, gradient: Any, weight: Weight, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Clipping's factor is left for the update, which uploads the gradient anyway."""
-    (factor,) = args
-    is_a_factor = type(factor) is torch.Tensor and factor.device == gradient.device and not factor.dim()
-    if not (is_a_factor and factor.is_floating_point() and moving.is_watched(gradient)):
+    """By clipping's factor."""
+    if not (_is_a_scalar(args[0], gradient.device) and moving.is_watched(gradient)):
         return NotImplemented
-    caller = weight_access.use(weight, gradient.device)
-    weight.scaling, weight.norm = _Scaling(op, factor.clone(), gradient.dtype), None
-    weight.landing = caller.record_event()
+    _leave_for_the_update(op, gradient, weight, args)
+    weight.norm = None
     return gradient if op is aten.mul_.Tensor else None
+
+
+def _unscale(op: Any, gradient: Any, weight: Weight, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One upload serves `GradScaler`'s search for infinities, and the norm that may follow."""
+    if not (all(_is_a_scalar(each, gradient.device) for each in args) and moving.is_watched(gradient)):
+        return NotImplemented
+    copy = weight_access.for_reading(gradient.plain, weight, ONCE).clone()
+    weight_access.release_weights(gradient.device)
+    _call(op, copy, *args)
+    weight.norm = gradients.wanted_norm(copy, weight.budget)
+    return _leave_for_the_update(op, gradient, weight, args)
 
 
 def _add(op: Any, total: Any, weight: Weight, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,5 +130,6 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.linalg_vector_norm.default: _norm,
     aten._foreach_mul_.Tensor: _scale,
     aten.mul_.Tensor: _scale,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten.add_.Tensor: _add,
 }
