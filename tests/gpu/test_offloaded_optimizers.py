@@ -253,3 +253,13 @@ def test_unscaling_and_clipping_upload_each_gradient_once(monkeypatch):
         sent = list(map(operator.sub, link_bytes(), before))
         scaler.step(optimizer), scaler.update()
     assert sent == [pytest.approx(weight_bytes(model), abs=1024), 0]
+
+
+def test_an_unpickled_optimizer_steps_after_its_model_is_offloaded_again():
+    expected, model = resident_outcome(torch.optim.AdamW), stack()
+    budget = weight_bytes(model) // 2
+    losses = train(model, optimizer := torch.optim.AdamW(fxpasses.offload(model, budget).parameters()), 1)
+    torch.save((model, optimizer), file := io.BytesIO()), file.seek(0)
+    model, optimizer = torch.load(file, weights_only=False)
+    losses += train(fxpasses.offload(model, budget), optimizer, 1)
+    assert_same(outcome(model, optimizer, losses), expected)

@@ -31,6 +31,11 @@ def watch(optimizer: Optimizer, parameters: Iterable[torch.Tensor], kind: Any) -
         updates.plan_for_training(budget)
     if budgets and not _is_watched(optimizer):
         optimizer.register_load_state_dict_pre_hook(functools.partial(_with_state_in_the_budget, kind))
+        # A pickle holds offloaded state as CPU tensors. Other libraries' optimizers may want theirs there.
+        if type(optimizer).__module__.startswith("torch.optim") or rule_of(optimizer):
+            for parameter, state in optimizer.state.items():
+                if torch.is_tensor(parameter) and budget_of(parameter):
+                    state.update(_arrived(kind, parameter, state))
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
@@ -63,11 +68,6 @@ def _before_a_step(kind: Any, optimizer: Optimizer, *arguments: Any) -> None:
         return
     if not _is_watched(optimizer):
         watch(optimizer, _parameters_of(optimizer), kind)
-        # A pickle holds offloaded state as CPU tensors. Other libraries' optimizers may want theirs there.
-        if type(optimizer).__module__.startswith("torch.optim") or rule_of(optimizer):
-            for parameter, state in optimizer.state.items():
-                if torch.is_tensor(parameter) and budget_of(parameter):
-                    state.update(_arrived(kind, parameter, state))
     # As the last hook, since the program's own may change the gradients. torch has yet to go through these.
     optimizer.register_step_pre_hook(hook := _Step(kind))
     hooks = optimizer._optimizer_step_pre_hooks
