@@ -69,7 +69,7 @@ class Lanes:
         self.end: torch.Event | None = None
 
     @contextmanager
-    def piece(self, width: int = LANE_COUNT) -> Iterator[Piece]:
+    def piece(self, width: int) -> Iterator[Piece]:
         """Runs the block on one of the first `width` lanes, after the caller's work so far."""
         lane = self._lanes[next(self._turns) % width]
         lane.wait_event(self._caller.record_event())

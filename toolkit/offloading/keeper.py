@@ -63,8 +63,6 @@ class Keeper:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._marks: list[int] | None = None
         self._trainable_count = 0
-        # The budget holds all the weights, but not their training.
-        self._fits_only_untrained = False
         # Where the weights that have a cache of experts are.
         self._stacks: list[tuple[weakref.ref[nn.Module], str]] = []
         # The storages that could not leave the GPU, each with the number of its views.
@@ -159,7 +157,8 @@ class Keeper:
         budget = self.budget
         if budget.may_train != (may_train or budget.is_training):
             budget.may_train = not budget.may_train
-            budget.is_outdated |= self._fits_only_untrained
+            # It matters only if the budget holds all the weights, but not their training.
+            budget.is_outdated |= budget.is_tight and not budget.window
         # Not for fewer, since a GAN freezes and unfreezes its halves in every step.
         if may_train and self._count_trainable() > self._trainable_count:
             budget.is_outdated = True
@@ -205,7 +204,6 @@ class Keeper:
                         vars(slot.module)["_apply"] = Apply(slot.module, self)
             self._modules = list(map(weakref.ref, model.modules()))
             self._marks, self._trainable_count = self._current_marks(), self._count_trainable()
-            self._fits_only_untrained = self.budget.is_tight and not self.budget.window
 
     def _fit_a_copy(self) -> None:
         if self._is_a_copy and (model := self.model) is not None:

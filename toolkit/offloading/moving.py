@@ -46,6 +46,16 @@ def empty_on_the_host(layout: torch.Tensor, device: torch.device, budget: Budget
     return torch.empty(0, dtype=layout.dtype, device=device).set_(storage, 0, layout.shape, layout.stride())
 
 
+def empty_in_the_budget(
+    layout: torch.Tensor, device: torch.device, budget: Budget, kind: Any
+) -> torch.Tensor:
+    """A plain tensor on the GPU if the budget has room for it, and else an offloaded one in host memory."""
+    if not budget.has_room_for(layout.nbytes):
+        return kind.over(empty_on_the_host(layout, device, budget))
+    budget.keep(tensor := torch.empty_like(layout, device=device))
+    return tensor
+
+
 def holders_of(weight: Weight, in_the_model: Iterable[torch.Tensor] = ()) -> list[torch.Tensor]:
     return list({id(tensor): tensor for tensor in (*in_the_model, *weight.views.values())}.values())
 

@@ -148,11 +148,11 @@ def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over:
     are_alike = not gone or (bool(slots) and Kind.MATRIX not in gone)
     # Only an offloaded tensor hears of a new optimizer, or has its gradient leave a compiled backward.
     spills = budget.may_train and _bytes_in_training(entries, _USUAL_TRAINING) > budget.limit
+    # Counting the frozen ones too, which may be unfrozen later.
+    could_spill = total * (1 + _MOST_TRAINING) > budget.limit
     for entry, _ in movable:
         is_plain = entry.kind is Kind.SMALL or (are_alike and not (spills and entry.is_trained))
         _give_class(entry, bool(_weight(entry).host) or not is_plain)
-        # Also for a frozen one, which may be unfrozen later.
-        could_spill = total * (1 + _MOST_TRAINING) > budget.limit
         for tensor in entry.tensors:
             if isinstance(tensor, nn.Parameter):
                 (gradients.park_gradients_of if could_spill else gradients.leave_gradients_of)(tensor)

@@ -30,10 +30,7 @@ class _BucketsInTheBudget(TorchDispatchMode):
         if op is not torch.ops.aten.empty.memory_format or not is_a_bucket:
             return op(*args, **kwargs)
         layout = torch.empty(args[0], dtype=kwargs["dtype"], device="meta")
-        if not self._budget.has_room_for(layout.nbytes):
-            return OffloadedTensor.over(moving.empty_on_the_host(layout, self._device, self._budget))
-        self._budget.keep(bucket := op(*args, **kwargs))
-        return bucket
+        return moving.empty_in_the_budget(layout, self._device, self._budget, OffloadedTensor)
 
 
 def _mode_for(parameters: list[torch.Tensor]) -> _BucketsInTheBudget | None:

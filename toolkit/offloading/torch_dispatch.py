@@ -57,7 +57,7 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
         return _run_on_each(op, args, kwargs)
     if op in gradient_ops.SHORTCUTS and (result := gradient_ops.run(op, args, kwargs)) is not NotImplemented:
         return result
-    is_flat = flat_vectors.makes_one(kind, facts, tensors) and not places
+    is_flat = not places and flat_vectors.makes_one(kind, facts, tensors)
     if is_flat and (result := flat_vectors.made_on_the_host(kind, op, tensors, args, kwargs)) is not None:
         return result
     try:

@@ -12,7 +12,7 @@ from fxpasses.runtime.weights import Budget, weight_of
 
 from . import moving
 from .operands import map_values, values_in
-from .torch_identity import unwrapped
+from .torch_identity import is_offloaded, unwrapped
 from .torch_subclasses import parts_of, with_parts_mapped
 
 
@@ -144,13 +144,9 @@ class WeightUpdate:
 
     def _empty(self, layout: torch.Tensor) -> torch.Tensor:
         with streams.current(self._caller):
-            if not self._budget.has_room_for(layout.nbytes):
-                home = self._kind.over(moving.empty_on_the_host(layout, self.weight.device, self._budget))
-            else:
-                self._budget.keep(home := torch.empty_like(layout, device=self.weight.device))
-                home = self._kind.over(home) if self.uses_lanes else home
+            home = moving.empty_in_the_budget(layout, self.weight.device, self._budget, self._kind)
         torch.accelerator.current_stream(self.weight.device.index).wait_stream(self._caller)
-        return home
+        return self._kind.over(home) if self.uses_lanes and not is_offloaded(home) else home
 
 
 def _is_on_the_host(tensor: torch.Tensor) -> bool:
