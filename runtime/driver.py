@@ -72,6 +72,12 @@ class Driver:
             device
         )
 
+    def allocator_bytes(self, device: torch.device) -> tuple[int, int, int]:
+        """What torch has allocated now, the peak of that, and what it has reserved."""
+        statistics = torch.cuda.memory_stats_as_nested_dict(device)
+        allocated, reserved = statistics["allocated_bytes"]["all"], statistics["reserved_bytes"]["all"]
+        return allocated["current"], allocated["peak"], reserved["current"]
+
     def can_launch_triton(self) -> bool:
         return True
 

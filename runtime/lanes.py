@@ -38,7 +38,9 @@ class Piece:
         weight = self.touch(tensor)
         if weight is None or weight.host is None:
             return tensor
-        return torch.empty_like(tensor).copy_(host_view(tensor, weight.host.bytes), non_blocking=True)
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        span = weight.host.uploaded(tensor.device, start, start + tensor.nbytes)
+        return span.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
     def store(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         weight = self.touch(tensor)
@@ -46,6 +48,7 @@ class Piece:
             weight.norm = None
         if weight is not None and weight.host is not None:
             host_view(tensor, weight.host.bytes).copy_(value, non_blocking=weight.host.is_pinned)
+            weight.host.note_write()
         elif not value.is_set_to(tensor):
             tensor.copy_(value)
 

@@ -15,15 +15,24 @@ _VERSION_1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
 
 def default_pin_limit(pinned: int, about_to_be_freed: int, root: Path = Path("/")) -> int:
     """The most bytes to keep pinned, counting the `pinned` ones that are so already."""
-    machine = psutil.virtual_memory()
-    limits = [(machine.total, machine.available), *_cgroup_limits(root)]
-    capacity, available = (min(column) for column in zip(*limits, strict=True))
+    capacity, available = _tightest_limits(root)
     return int(min(_SHARE_TO_PIN * capacity, pinned + _SHARE_TO_PIN * max(available + about_to_be_freed, 0)))
 
 
 def total_memory() -> int:
     """The machine's, or the container's if that is less."""
-    return min([psutil.virtual_memory().total, *(capacity for capacity, _ in _cgroup_limits(Path("/")))])
+    return _tightest_limits(Path("/"))[0]
+
+
+def available_memory() -> int:
+    """What the process could still take, counting the page cache as free."""
+    return _tightest_limits(Path("/"))[1]
+
+
+def _tightest_limits(root: Path) -> tuple[int, int]:
+    machine = psutil.virtual_memory()
+    capacities, available = zip((machine.total, machine.available), *_cgroup_limits(root), strict=True)
+    return min(capacities), min(available)
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:

@@ -4,7 +4,7 @@ import bisect
 import enum
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 # The windows to try, in units of the largest weight that travels.
@@ -69,6 +69,34 @@ def plan(items: Sequence[Item], budget: int, least_window: int = 0) -> Plan:
     if any(item.kind is Kind.STACK for item in items):
         return _with_caches(items, budget, least_window)
     return _quickest(items, budget, least_window)
+
+
+def plan_by_use(items: Sequence[Item], uses: Sequence[int], budget: int, least_window: int = 0) -> Plan:
+    """As `plan`, for items of which some are read more often than others. Those get the room first.
+
+    >>> best = plan_by_use([Item(10, Kind.MATRIX)] * 40, [1] * 20 + [8] * 20, budget=150)
+    >>> min(best.resident) >= 20
+    True
+    """
+    for level in sorted(set(uses), reverse=True):
+        wanted = (item for item, count in zip(items, uses, strict=True) if count >= level)
+        if sum(item.nbytes for item in wanted if item.kind is not Kind.TABLE) + least_window > budget:
+            break
+
+    def ranked(item: Item, count: int) -> Item:
+        is_a_choice = item.kind is not Kind.MATRIX or count == level
+        return item if is_a_choice else item._replace(kind=Kind.SMALL if count > level else Kind.TABLE)
+
+    return plan(list(map(ranked, items, uses)), budget, least_window)
+
+
+def first_to_fit(items: Sequence[Item], groups: Iterable[list[int]], room: int) -> set[int]:
+    """Fills the room from each group of positions in turn. Those left out lie evenly between the others."""
+    chosen: set[int] = set()
+    for group in groups:
+        chosen.update(fitting := _spread(items, group, max(room, 0)))
+        room -= sum(items[index].nbytes for index in fitting)
+    return chosen
 
 
 def workspace_bytes(items: Sequence[Item], trained: Sequence[int], budget: int, least: int = 0) -> int:

@@ -2,16 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
+from .disk import Disk
 from .downloads import Downloads
 from .driver import Driver
-from .host_memory import HostMemory, Pins
+from .host_memory import HostMemory, Pins, whole_pages
 from .lanes import LANE_COUNT, Lanes
 from .memory_limits import default_pin_limit
+from .read_ahead import DiskMemory, Ring, ring_bytes
 from .uploads import UploadWindow
 from .weights import Budget, Weight
 
@@ -22,6 +24,8 @@ class Pool:
     def __init__(self, runtime: "Runtime", device: torch.device) -> None:
         self.runtime, self.device = runtime, device
         self.budgets: weakref.WeakSet[Budget] = weakref.WeakSet()
+        # Gives the one that the models with no budget of their own share.
+        self.default_budget: Callable[[], Budget | None] = lambda: None
         self.lock = threading.RLock()
         self._streams: dict[str, torch.Stream] = {}
         # By the id of the caller's stream.
@@ -51,6 +55,11 @@ class Pool:
             self.reset_uploads()
             self._last_window = window
         return window
+
+    @property
+    def last_window(self) -> UploadWindow | None:
+        """The only one that holds any memory."""
+        return self._last_window
 
     def reset_uploads(self) -> None:
         with self.lock:
@@ -82,29 +91,35 @@ class Pool:
                     lanes.end.synchronize()
                     lanes.end = None
 
+    def add(self, budget: Budget) -> None:
+        if budget not in self.budgets:
+            self.budgets.add(budget)
+            weakref.finalize(budget, self.reset_uploads).atexit = False
+
     def on_the_host(
-        self, nbytes: int, budget: Budget, *, may_reuse: bool = False
+        self, nbytes: int, budget: Budget, *, may_reuse: bool = False, may_pin: bool = True
     ) -> tuple[torch.UntypedStorage, Weight]:
         """Makes an empty CUDA storage whose memory is the host's.
 
         With `may_reuse`, whoever fills it must first wait for its `earlier_streams`.
         """
-        if budget not in self.budgets:
-            self.budgets.add(budget)
-            weakref.finalize(budget, self.reset_uploads).atexit = False
+        self.add(budget)
         if may_reuse and budget.spare[nbytes]:
-            memory = budget.spare[nbytes].pop()
-        else:
-            memory = self.runtime.new_memory(nbytes, self.device)
+            return self.storage_over(budget.spare[nbytes].pop(), budget)
+        return self.storage_over(self.runtime.new_memory(nbytes, self.device, may_pin=may_pin), budget)
+
+    def storage_over(self, memory: HostMemory, budget: Budget) -> tuple[torch.UntypedStorage, Weight]:
         # Without a mapping this is only a name for the memory: kernels get copies.
         address = memory.device_address or memory.bytes.data_ptr()
-        storage = self.runtime.driver.storage_at(address, nbytes, self.device)
+        storage = self.runtime.driver.storage_at(address, memory.nbytes, self.device)
         return storage, Weight(storage, budget, memory)
 
 
 class Runtime:
     def __init__(self, driver: Driver) -> None:
-        self.driver, self.pins = driver, Pins(driver)
+        self.driver, self.pins, self.disk = driver, Pins(driver), Disk()
+        # The memory on disk holds it, so that it is unpinned with the last of that.
+        self._ring: Callable[[], Ring | None] = lambda: None
         self.pools: dict[torch.device, Pool] = {}
         self._default_pin_limit: int | None = None
         # Of the weights whose cache a CUDA graph uses. Inductor replays it for any weight at that address.
@@ -118,24 +133,36 @@ class Runtime:
     @property
     def pin_limit(self) -> int:
         """The least that a living model was given, or else the default."""
-        given = [each.pin_limit for each in self._budgets() if each.pin_limit is not None and each.keeper()]
+        given = [each.pin_limit for each in self._budgets() if each.pin_limit is not None and each.keepers]
         return min(given) if given else self._default_pin_limit or self.measure_host()
 
-    def new_memory(self, nbytes: int, device: torch.device) -> HostMemory:
-        """It is pinned as far as the limit allows."""
-        passed_over = [HostMemory(nbytes)]
-        self._pin(passed_over[-1], device)
-        while passed_over[-1].device_address in self.addresses_in_graphs:
-            passed_over.append(HostMemory(nbytes))
-            self._pin(passed_over[-1], device)
-        return passed_over[-1]
+    def new_memory(self, nbytes: int, device: torch.device, *, may_pin: bool = True) -> HostMemory:
+        """It is pinned if the limit and CUDA allow, and else on disk."""
+        passed_over: list[HostMemory] = []
+        while may_pin and (memory := self._pinned(nbytes, device)):
+            if memory.device_address not in self.addresses_in_graphs - {None}:
+                return memory
+            passed_over.append(memory)
+        return DiskMemory(nbytes, self.disk, self.ring(device))
 
-    def _pin(self, memory: HostMemory, device: torch.device) -> None:
+    def ring(self, device: torch.device) -> Ring | None:
+        """That through which memory on disk is uploaded. None if it cannot be pinned."""
+        ring, nbytes = self._ring(), ring_bytes(self.pin_limit)
+        if ring is None and nbytes and (memory := self._pinned(nbytes, device)):
+            self._ring = weakref.ref(ring := Ring(memory, self.disk))
+        return ring
+
+    @property
+    def pinned_ring_bytes(self) -> int:
+        return ring.nbytes if (ring := self._ring()) else 0
+
+    def _pinned(self, nbytes: int, device: torch.device) -> HostMemory | None:
         limit = self.pin_limit
-        if self.pins.nbytes + memory.page_bytes > limit:
+        if self.pins.nbytes + whole_pages(nbytes) > limit:
             for budget in self._budgets():
-                budget.spare.clear()
-        self.pins.pin(memory, device, limit)
+                for memories in budget.spare.values():
+                    memories[:] = [memory for memory in memories if not memory.is_pinned]
+        return self.pins.new_memory(nbytes, device, limit)
 
     def _budgets(self) -> list[Budget]:
         return [budget for pool in list(self.pools.values()) for budget in pool.budgets]

@@ -6,6 +6,7 @@ import torch
 
 from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
 
+from . import following
 from .experts import parts
 from .pool import pool_of
 from .streams import current, is_capturing
@@ -64,6 +65,7 @@ def _settle_outside_the_capture(weight: Weight, device: torch.device) -> None:
     """A CUDA graph can neither wait for earlier work nor scale a gradient only once."""
     pool = pool_of(device)
     pool.has_captured = True
+    weight.note_graph()
     if weight.landing is not None:
         with pool.runtime.driver.exempt_from_captures(), current(pool.own_stream("settling")):
             use(weight, device).synchronize()
@@ -76,27 +78,32 @@ def for_reading(
     """The tensor itself, or an upload of it if that is quicker or the only way. It is only for reading."""
     device = tensor.device
     caller = use(weight, device, keeps_address=keeps_address)
+    pool = pool_of(device)
+    if not keeps_address:
+        weight.note_graph()
+    if weight.part and (weight.host is None or access in (REPEATED, ONCE)):
+        with pool.lock:
+            following.note_read(weight, pool)
     if weight.host is None or not tensor.numel():
         return tensor
     if access not in (REPEATED, ONCE) and weight.is_addressable:
         return tensor
-    pool, source = pool_of(device), _host_span(tensor, weight)
+    start, stop = _span(tensor)
     capture = pool.runtime.driver.capture_id(caller)
-    if source.nbytes == weight.nbytes and access in (REPEATED, ONCE):
+    if stop - start == weight.nbytes and access in (REPEATED, ONCE):
         weight.note_whole_read()
     with pool.lock:
         window = pool.window(caller)
-        if (
-            access == ONCE
-            and weight.is_addressable
-            and not window.has_room(len(source), weight.budget, capture)
-        ):
-            return tensor
         weight.is_read_by_a_matmul |= access == REPEATED
+        if (whole := window.reused(weight, capture)) is not None:
+            return _laid_out_as(tensor, whole[start:stop])
+        retains = not capture and following.admits(weight, window)
+        is_optional = access == ONCE and weight.is_addressable and not retains
+        if is_optional and not window.has_room(stop - start, weight.budget, capture):
+            return tensor
         if weight.cache and not capture:
-            start = int(source.storage_offset())
-            return _laid_out_as(tensor, parts.uploaded(weight, start, start + source.nbytes))
-        return _laid_out_as(tensor, window.upload(weight, source, capture))
+            return _laid_out_as(tensor, parts.uploaded(weight, start, stop))
+        return _laid_out_as(tensor, window.upload(weight, start, stop, capture, retains))
 
 
 def release_weights(device: torch.device) -> None:
@@ -111,11 +118,10 @@ def drop_uploads(device: torch.device) -> None:
     pool_of(device).reset_uploads()
 
 
-def _host_span(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
-    """The host's side of all the bytes from the tensor's first element to its last."""
-    assert weight.host
-    start = tensor.storage_offset() * tensor.itemsize
-    return weight.host.bytes[start : start + _span_length(tensor) * tensor.itemsize]
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where the bytes from the tensor's first element to its last start and stop in its storage."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + _span_length(tensor) * tensor.itemsize
 
 
 def _span_length(tensor: torch.Tensor) -> int:
@@ -134,14 +140,14 @@ def host_values(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
     if weight.host is None or not tensor.numel():
         return tensor.cpu()
     caller.synchronize()
-    return _laid_out_as(tensor, _host_span(tensor, weight))
+    return _laid_out_as(tensor, weight.host.bytes[slice(*_span(tensor))])
 
 
 def staged(weight: Weight, device: torch.device) -> torch.Tensor:
     """Copies to the GPU all the bytes of a weight that kernels cannot reach. `write_back` stores them."""
     assert weight.host
     use(weight, device)
-    return weight.host.bytes.to(device, non_blocking=True)
+    return weight.host.uploaded(device)
 
 
 def write_back(weight: Weight, copy: torch.Tensor) -> None:
@@ -150,7 +156,9 @@ def write_back(weight: Weight, copy: torch.Tensor) -> None:
     weight.note_write(torch.accelerator.current_stream(copy.device.index))
 
 
-def downloaded(tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False) -> torch.Tensor:
+def downloaded(
+    tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False, may_pin: bool = True
+) -> torch.Tensor:
     """A copy of the tensor and its whole storage in host memory, which is still a CUDA tensor.
 
     With `is_beside`, the copy runs beside the caller's next kernels.
@@ -158,7 +166,7 @@ def downloaded(tensor: torch.Tensor, budget: Budget, *, is_beside: bool = False)
     pool, caller = pool_of(tensor.device), torch.accelerator.current_stream(tensor.device.index)
     source = bytes_of(tensor.untyped_storage(), tensor.device)
     with pool.lock:
-        storage, weight = pool.on_the_host(len(source), budget, may_reuse=True)
+        storage, weight = pool.on_the_host(len(source), budget, may_reuse=may_pin, may_pin=may_pin)
         assert weight.host
         weight.streams = {caller.stream_id: caller}
         if is_beside and weight.host.is_pinned:
@@ -177,6 +185,7 @@ def download_beside(weight: Weight, source: torch.Tensor, after: Sequence[torch.
     with pool.lock:
         downloads = pool.downloads(torch.accelerator.current_stream(source.device.index))
         weight.landing = downloads.start(weight.host.bytes, source, after)
+        weight.host.note_write()
         downloads.hold(source, weight.landing, weight.budget.workspace_share)
     if weight.streams is not None:
         weight.streams[downloads.stream.stream_id] = downloads.stream
@@ -191,7 +200,7 @@ def fetch(weight: torch.Tensor, *for_the_compiler: object, keeps_address: bool =
     use(known, weight.device, keeps_address=keeps_address)
     if known.host is None:
         return _clone(weight)
-    return _laid_out_as(weight, _host_span(weight, known).to(weight.device, non_blocking=True))
+    return _laid_out_as(weight, known.host.uploaded(weight.device, *_span(weight)))
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
@@ -228,4 +237,6 @@ def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
 
 def note_write(weight: torch.Tensor) -> None:
     if (known := weight_of(weight)) is not None:
+        if is_capturing(weight.device):
+            known.note_graph()
         known.note_write(torch.accelerator.current_stream(weight.device.index))

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from .extensions import has_torch_extension
 from .host_memory import HostMemory
+from .residency import Part, Residency
 
 _ATTRIBUTE = "_fxpasses_weight"
 # Orders writes and uploads on the host's side.
@@ -21,6 +23,7 @@ _LARGE_BYTES = 2**20
 _WHOLE_READS = 3
 # A smaller tensor is not worth a page of host memory.
 LEAST_BYTES = 4096
+_WINDOWS_IN_THE_ROOM = 8
 
 
 class WeightBudgetWarning(RuntimeWarning):
@@ -55,7 +58,7 @@ class Cache(Protocol):
 
 
 class Budget:
-    """The GPU memory that one model's weights may take, and how it is being used."""
+    """The GPU memory that the weights of one or several models may take, and how it is being used."""
 
     def __init__(self, limit: int, pin_limit: int | None = None, window: int = 0) -> None:
         self.limit, self.pin_limit = limit, pin_limit
@@ -82,11 +85,24 @@ class Budget:
         self.spare: dict[int, list[HostMemory]] = defaultdict(list)
         # For each op that read a weight over the link, how often it did so to each weight.
         self.reads_in_place: dict[str, Counter[str]] = defaultdict(Counter)
-        # Gives what keeps the model under this budget, for as long as the model lives.
-        self.keeper: Callable[[], Any] = lambda: None
+        # Of what keeps each model under this budget, for as long as the model lives.
+        self.keeper_references: list[weakref.ref[Any]] = []
+        self.residency = Residency()
+        # A CUDA graph uses its weights or may come to, and a replay does so with no word to us.
+        self.is_in_graphs = False
 
     def __reduce__(self) -> Any:
         return Budget, (self.limit, self.pin_limit, self.window)
+
+    @property
+    def keepers(self) -> list[Any]:
+        keepers = (reference() for reference in self.keeper_references)
+        return [keeper for keeper in keepers if keeper is not None and keeper.model is not None]
+
+    @property
+    def sees_all_writes(self) -> bool:
+        """Whether an upload of a trusted weight stays right until we hear of a write."""
+        return not (self.is_in_graphs or has_torch_extension())
 
     @property
     def cache_bytes(self) -> int:
@@ -95,7 +111,7 @@ class Budget:
     @property
     def free_bytes(self) -> int:
         held = self.resident_bytes + self.cache_bytes + self.kept_bytes
-        return self.limit - self.window - self.workspace - held
+        return self.limit - max(self.window, self.residency.room) - self.workspace - held
 
     @property
     def workspace_share(self) -> int:
@@ -106,6 +122,19 @@ class Budget:
     def room_for_copies(self) -> int:
         """For the casts and clones of weights that no placement has put on the GPU."""
         return max(self.free_bytes, self.workspace_share if self.workspace > self.window else self.window)
+
+    def note_graph(self) -> None:
+        self.is_in_graphs = True
+        self.stop_following()
+
+    def stop_following(self) -> None:
+        """Retains no more uploads. Until the next placement, all the matrices travel."""
+        if self.residency.room:
+            self.window, self.is_outdated = (
+                max(self.window, self.residency.room // _WINDOWS_IN_THE_ROOM),
+                True,
+            )
+            self.residency.start_over(0)
 
     def note_training(self) -> None:
         self.is_outdated |= not self.is_training
@@ -141,6 +170,10 @@ class Weight:
         self.host = host
         # A placement has put it where it is, and has given it this name. Else empty.
         self.name = ""
+        # It tells this weight from all others, also from those that are gone.
+        self.number = next(ticks)
+        # The part of a pipeline that it belongs to, if its budget has several.
+        self.part: Part | None = None
         # The offloaded tensors over it that are no parameters, by their ids.
         self.views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # Its place in the order of first reads.
@@ -167,6 +200,8 @@ class Weight:
         self.cache: Cache | None = None
         # Of its tensor, at the model's last call.
         self.version = 0
+        # If it is an exact cast of a weight, what `casts` needs to undo that.
+        self.cast_from: Any = None
         # Gives the CPU storage that stands for it in a pickle that is being written.
         self.saved_as: Callable[[], torch.UntypedStorage | None] = lambda: None
         setattr(storage, _ATTRIBUTE, self)
@@ -183,16 +218,24 @@ class Weight:
         if self.cache:
             self.budget.caches.discard(self.cache)
             budget.caches.add(self.cache)
-        self.budget, self.name, self.turn, self.streams = budget, name, None, None
+        self.budget, self.name, self.turn, self.streams, self.part = budget, name, None, None, None
+        self.cast_from = None
 
     def _uncount(self) -> None:
         self.budget.resident_bytes -= self.nbytes if self.name else 0
         self.budget.kept_bytes -= self.nbytes if self.is_kept else 0
         self.is_kept = False
 
+    def note_graph(self) -> None:
+        self.budget.note_graph()
+        if self.part:
+            self.part.is_in_graphs = True
+
     def note_write(self, stream: torch.Stream) -> None:
         """For a write that has been queued on the stream."""
         self.norm = None
+        if self.host:
+            self.host.note_write()
         if self.last_write is None or self.last_write[1] != math.inf:
             self.last_write = stream.stream_id, next(ticks)
         if self.cache:
@@ -201,6 +244,8 @@ class Weight:
     def note_unseen_write(self, *, may_recur: bool = True) -> None:
         """For a write that may come on any stream before the next read, and with `may_recur` later too."""
         self.last_write, self.is_exposed, self.norm = (0, math.inf), True, None
+        if self.host:
+            self.host.note_write()
         if may_recur and self.is_trusted:
             self.is_trusted = False
             if self.cache:
@@ -231,7 +276,7 @@ class Weight:
     def __del__(self) -> None:
         if self.host is None:
             self._uncount()
-        elif self.streams is not None and self.budget.keeper() and not self.is_captured:
+        elif self.streams is not None and self.budget.keepers and not self.is_captured:
             self.host.earlier_streams = list(self.streams.values())
             self.budget.spare[self.nbytes].append(self.host)
 
@@ -239,3 +284,7 @@ class Weight:
 def weight_of(tensor: torch.Tensor) -> Weight | None:
     """None for a tensor that has nothing to do with an offloaded model."""
     return getattr(torch.Tensor.untyped_storage(tensor), _ATTRIBUTE, None)
+
+
+def weight_in(storage: torch.UntypedStorage) -> Weight | None:
+    return getattr(storage, _ATTRIBUTE, None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxpasses
+from fxpasses.card.environment import current_mode
 from fxpasses.runtime.weights import weight_of
 
 WIDTH, WORDS = 32, 64
@@ -92,3 +93,51 @@ def is_in_host_memory(tensor):
 def layers(count=6, width=64):
     blocks = (torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Tanh()) for _ in range(count))
     return torch.nn.Sequential(*blocks).requires_grad_(False)
+
+
+def flux_pipeline():
+    """FLUX.1's parts at a tiny size, with a tokenizer of a few letters."""
+    diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    import tokenizers
+
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"_": 0, "a": 1, "b": 2, "c": 3}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, pad_token="_", model_max_length=8
+    )
+    heads = {"num_attention_heads": 2, "attention_head_dim": 32}
+    inputs = {"joint_attention_dim": 64, "pooled_projection_dim": 32, "axes_dims_rope": (8, 12, 12)}
+    clip = transformers.CLIPTextConfig(
+        vocab_size=4,
+        hidden_size=32,
+        intermediate_size=256,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        eos_token_id=2,
+    )
+    t5 = transformers.T5Config(vocab_size=4, d_model=64, d_kv=32, d_ff=256, num_layers=2, num_heads=2)
+    vae = {"block_out_channels": (32,), "latent_channels": 1, "norm_num_groups": 1, "shift_factor": 0.1}
+    pipeline = diffusers.FluxPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(),
+        diffusers.AutoencoderKL(**vae).eval(),
+        transformers.CLIPTextModel(clip).eval(),
+        tokenizer,
+        transformers.T5EncoderModel(t5).eval(),
+        tokenizer,
+        diffusers.FluxTransformer2DModel(1, 4, num_layers=1, num_single_layers=2, **heads, **inputs).eval(),
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def drawn(pipeline, steps=2):
+    options = {"height": 8, "width": 8, "max_sequence_length": 8, "output_type": "pt"}
+    return pipeline("cab", num_inference_steps=steps, generator=torch.manual_seed(0), **options).images
+
+
+def uploaded_by(step):
+    """The bytes that the step sends up the simulated card's link."""
+    if not current_mode():
+        pytest.skip("only the simulated card counts the link's bytes")
+    before = fxpasses.testing.link_bytes()[0]
+    step()
+    return fxpasses.testing.link_bytes()[0] - before

@@ -184,12 +184,13 @@ class ExpertCache:
         if self.source is not None:
             return launches.fill(self.source, self.slots, scratch, found, ranks)
         # Kernels cannot reach the experts, so the host must wait for the lookup, and send them.
-        places, source = found.places.tolist(), self.as_rows(self.host.bytes)
+        places, pieces = found.places.tolist(), []
         for expert in found.misses[ranks.start : ranks.stop].tolist():
             if expert >= 0:
                 spare = places[expert] - self.slot_count - ranks.start
                 target = self.slots[places[expert]] if places[expert] < self.slot_count else scratch[spare]
-                target.copy_(source[expert], non_blocking=True)
+                pieces.append((target.view(torch.uint8), expert * self.expert_bytes))
+        self.host.upload(pieces)
 
     def held(self) -> tuple[list[int], bool]:
         """The experts that have a slot, and whether that is sure without waiting for the GPU."""

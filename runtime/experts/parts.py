@@ -5,6 +5,7 @@ from itertools import groupby
 
 import torch
 
+from fxpasses.runtime.uploads import Run
 from fxpasses.runtime.weights import Weight
 
 from . import launches
@@ -111,9 +112,9 @@ def _experts_in(weight: Weight, share: int) -> int:
     return max(weight.budget.window // share // cache_of(weight).expert_bytes, 1)
 
 
-def _runs(cache: ExpertCache, rows: list[tuple[int, int]]) -> Iterator[tuple[int, torch.Tensor]]:
-    """Joins pairs of a target's row and its expert into copies: each an offset, and the host's bytes."""
+def _runs(cache: ExpertCache, rows: list[tuple[int, int]]) -> Iterator[Run]:
+    """Joins pairs of a target's row and its expert into copies."""
     for _, members in groupby(enumerate(rows), lambda member: member[1][1] - member[0]):
         run = [pair for _, pair in members]
         (row, expert), size = run[0], cache.expert_bytes
-        yield row * size, cache.host.bytes[expert * size : (expert + len(run)) * size]
+        yield Run(row * size, expert * size, len(run) * size)

@@ -9,6 +9,7 @@ import triton.language as tl
 from offloaded_models import inputs_for, is_in_host_memory, layers, resident_and_offloaded, transformer
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 import fxpasses
 
@@ -189,3 +190,20 @@ def test_a_write_to_a_weight_that_kernels_cannot_reach_is_left_out_of_the_graph(
     torch.compiler.reset()
     compiled = torch.compile(read_and_then_written, backend=backend)
     torch.testing.assert_close(compiled(weights[0], x), read_and_then_written(weights[1], x))
+
+
+VIEWS = {
+    "a wider dtype": lambda weight: weight.view(torch.int16).split([2, 126], 1)[0].view(torch.float32),
+    "a diagonal": lambda weight: weight.diagonal(3)[2:],
+    "windows": lambda weight: weight.unfold(1, 8, 4),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_no_kernel_makes_a_view_of_a_weight_on_disk(view):
+    resident, model = resident_and_offloaded(layers(3), 0.7, max_pinned_bytes=0)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda weight: VIEWS[view](weight) * 2, backend="fxpasses", fullgraph=True)
+    result, (code,) = run_and_get_code(compiled, model[0][0].weight)
+    torch.testing.assert_close(result, VIEWS[view](resident[0][0].weight) * 2)
+    assert ".run(arg0_1" not in code

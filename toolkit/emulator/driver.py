@@ -42,6 +42,10 @@ class VirtualDriver(Driver):
     def free_bytes(self, device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
 
+    def allocator_bytes(self, device: torch.device) -> tuple[int, int, int]:
+        """Its tensors are the host's, and fill no GPU."""
+        return 0, 0, 0
+
     def can_launch_triton(self) -> bool:
         return False
 

@@ -9,8 +9,10 @@ from torch import nn
 from fxpasses.analysis.dialect.experts import MOST_EXPERTS
 from fxpasses.runtime.experts.cache import can_cache_on
 from fxpasses.runtime.placement import Item, Kind, cache_table_bytes
-from fxpasses.runtime.weights import weight_of
+from fxpasses.runtime.residency import Part
+from fxpasses.runtime.weights import Weight, weight_of
 
+from .gguf_weights import is_gguf
 from .moving import storage_of
 from .torch_identity import is_offloaded
 from .torch_subclasses import parts_of
@@ -49,7 +51,7 @@ def slots_of(model: nn.Module) -> list[Slot]:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether it can be offloaded. A sparse one, or one of a class of its own, lives on the GPU."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) or is_offloaded(tensor)
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) or is_offloaded(tensor) or is_gguf(tensor)
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     return is_plain and is_dense and tensor.is_leaf
 
@@ -65,6 +67,20 @@ class Entry:
     kind: Kind = Kind.MATRIX
     # Of a stack.
     expert_count: int = 0
+    part: Part | None = None
+
+    @property
+    def weight(self) -> Weight | None:
+        return None if self.kind is Kind.FIXED else weight_of(self.tensors[0])
+
+    @property
+    def pinned_bytes(self) -> int:
+        host = self.weight and self.weight.host
+        return host.page_bytes if host and host.is_pinned else 0
+
+    @property
+    def is_hot(self) -> bool:
+        return self.part is None or self.part.is_hot
 
     @property
     def name(self) -> str:

@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,14 +13,18 @@ from torch import nn
 
 from fxpasses.devices import with_index
 from fxpasses.passes.inductor.patches import key_caches_on_our_source
+from fxpasses.runtime import following
 from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.residency import Part
 from fxpasses.runtime.streams import is_capturing
 from fxpasses.runtime.torch_storages import is_in_backward, tensor_count
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, optimizer_state, placing
+from .arranging import list_parts
 from .inventory import is_ordinary, refuse_sharded, slots_of
 from .operands import values_in
+from .pipelines import entry_points, parts_in, together
 from .torch_ddp import keep_buckets_in_the_budget
 from .torch_higher_order import mend_older_torch
 from .torch_identity import change_class, is_offloaded, making_data_for
@@ -30,8 +35,6 @@ from .torch_traced import is_transforming
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 # The rest of the free memory is left for activations and caches.
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.7
-# A submodule with this share of the weights may be called by itself, as a VAE's decoder is.
-_MAJOR_SHARE = 0.25
 
 
 def default_limit(device: torch.device, held_bytes: int = 0) -> int:
@@ -46,19 +49,32 @@ def keeper_of(module: nn.Module) -> "Keeper | None":
 
 
 class Keeper:
-    """The modules hold it, and it holds none of them, so that a model is freed as soon as it is dropped."""
+    """The modules hold it, and it holds none of them, so that a model is freed as soon as it is dropped.
+
+    The keepers of several models may share a budget. Each watches its own model, and places them all.
+    """
 
     def __init__(
-        self, model: nn.Module | None, budget: Budget, device: torch.device, is_a_copy: bool = False
+        self,
+        model: nn.Module | None,
+        budget: Budget,
+        device: torch.device,
+        is_a_copy: bool = False,
+        name: str = "",
     ) -> None:
         self._model = (lambda: None) if model is None else weakref.ref(model)
-        self.budget, self.device = budget, device
-        budget.keeper = weakref.ref(self)
+        self.budget, self.device, self.name = budget, device, name
+        budget.keeper_references[:] = map(weakref.ref, [*budget.keepers, self])
         # Its budget must still be held against the room that the original has left.
         self._is_a_copy = is_a_copy
         # Its weights are CPU tensors only because a file holds them so.
         self.awaits_arrival = False
         self._is_converting = False
+        # While its model comes from the CPU: takes each weight that has no room to host memory.
+        self._arrive_one: Conversion | None = None
+        self._sharers = 1
+        # The part that each module with our hook belongs to, if the budget has several.
+        self._parts: weakref.WeakKeyDictionary[nn.Module, Part] = weakref.WeakKeyDictionary()
         self._has_just_checked = False
         self._modules: list[weakref.ref[nn.Module]] = []
         self._marks: list[int] | None = None
@@ -74,17 +90,21 @@ class Keeper:
         return self._model()
 
     def __reduce__(self) -> Any:
-        return Keeper, (self.model, self.budget, self.device, True)
+        return Keeper, (self.model, self.budget, self.device, True, self.name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Keeper":
         """The copy of a submodule has no model, until an offloaded one takes it in."""
-        return Keeper(memo.get(id(self.model)), copy.deepcopy(self.budget, memo), self.device, True)
+        return Keeper(
+            memo.get(id(self.model)), copy.deepcopy(self.budget, memo), self.device, True, self.name
+        )
 
     def attach(self, model: nn.Module) -> None:
         self.detach(model)
         vars(model)["_apply"] = Apply(model, self)
         model.register_load_state_dict_post_hook(self.after_loading)
-        for module in (model, *_major_parts(model)):
+        for module in dict.fromkeys(
+            [model, *(each for part in parts_in(model) for each in entry_points(part))]
+        ):
             module.register_forward_pre_hook(self.before_forward, with_kwargs=True)
 
     @staticmethod
@@ -93,7 +113,8 @@ class Keeper:
         for module in model.modules():
             if keeper := keeper_of(module):
                 del vars(module)["_apply"]
-                keeper._model = (lambda: None) if keeper.model is module else keeper._model
+                if keeper.model is module:
+                    keeper._model = lambda: None
             for hooks in (module._forward_pre_hooks, module._load_state_dict_post_hooks):
                 for key, hook in list(hooks.items()):
                     if isinstance(getattr(hook, "__self__", None), Keeper):
@@ -111,12 +132,19 @@ class Keeper:
         if module is self.model or not self._has_just_checked:
             self.place_if_changed(torch.is_grad_enabled())
         self._has_just_checked = module is self.model
+        residency = self.budget.residency
+        if residency.activations and residency.room and (part := self._parts.get(module)):
+            input_bytes = sum(
+                each.numel() * each.itemsize for each in values_in(torch.Tensor, (args, kwargs))
+            )
+            with (pool := pool_of(self.device)).lock:
+                following.start_call(part, self.budget, pool, input_bytes)
         for owner, name in self._stacks:
             _look_for_a_write(getattr(owner(), name, None))
 
     def after_loading(self, model: nn.Module, incompatible_keys: Any) -> None:
         """With `assign=True`, the CPU tensors that an offloaded model has saved become its weights."""
-        parts = [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+        parts = _parts_of_model(model)
         was_offloaded = self._marks is not None and self.budget.window
         if was_offloaded and any(part.is_cpu for part in parts):
             self.awaits_arrival = True
@@ -131,27 +159,34 @@ class Keeper:
     @hidden_from_dynamo
     def place_if_changed(self, may_train: bool | None = None) -> None:
         """Dynamo calls this as it traces, and leaves it out of the graph. A call tells if it `may_train`."""
-        if (model := self.model) is None or self._is_converting:
+        budget, keepers = self.budget, self.budget.keepers
+        if self.model is None or any(keeper._is_converting for keeper in keepers):
             return
         if may_train is not None:
             self._note_call(may_train)
-        marks = self._current_marks()
+        if budget.residency.room and is_capturing(self.device):
+            with pool_of(self.device).lock, torch.no_grad():
+                placing.keep_what_is_retained(self._all_models(), self.device, budget)
         if (
-            marks == self._marks
-            and self.budget.least_window <= self.budget.window
-            and not self.budget.is_outdated
+            self._current_marks() == self._marks
+            and len(keepers) == self._sharers
+            and budget.least_window <= budget.window
+            and not budget.is_outdated
             and not self._is_any_unstuck()
         ):
             return
-        refuse_sharded(model)
+        refuse_sharded(models := self._all_models())
         # `functional_call` puts the caller's own tensors in the model for the length of a call.
         are_own = all(
             each is None or isinstance(each, nn.Parameter)
-            for m in model.modules()
+            for m in models.modules()
             for each in m._parameters.values()
         )
         if are_own and not (is_transforming() or is_in_backward() or is_capturing(self.device)):
             self.place()
+
+    def _all_models(self) -> nn.Module:
+        return together((keeper.name, keeper.model) for keeper in self.budget.keepers)
 
     def _note_call(self, may_train: bool) -> None:
         budget = self.budget
@@ -185,40 +220,66 @@ class Keeper:
             (storage := each()) is not None and tensor_count(storage) < count for each, count in self._stuck
         )
 
-    def place(self, *, takes_over: bool = False) -> None:
-        if (model := self.model) is None:
-            return
+    def place(self, *, takes_over: bool = False, arriving: Sequence[nn.Module] = ()) -> placing.Placed:
+        """Places all the models of the budget. The arguments are those of `placing.place`."""
+        budget, keepers = self.budget, self.budget.keepers
         with pool_of(self.device).lock, torch.no_grad():
             self._fit_a_copy()
-            stuck = placing.place(model, self.device, self.budget, takes_over=takes_over)
-            storages = [moving.storage_of(entry.tensors[0]) for entry in stuck]
-            self._stuck = [(weakref.ref(storage), tensor_count(storage)) for storage in storages]
-            self.budget.least_window = min(self.budget.least_window, self.budget.window)
-            self._stacks = []
-            for slot in slots_of(model):
-                if is_offloaded(slot.tensor) and (weight := weight_of(slot.tensor)) and weight.cache:
-                    self._stacks.append((weakref.ref(slot.module), slot.name))
-                if any(map(is_offloaded, parts_of(slot.tensor))):
-                    other = keeper_of(slot.module)
-                    if other is None or other.model is None:
-                        vars(slot.module)["_apply"] = Apply(slot.module, self)
-            self._modules = list(map(weakref.ref, model.modules()))
-            self._marks, self._trainable_count = self._current_marks(), self._count_trainable()
+            named = (parts_in(keeper.model, keeper.name).items() for keeper in keepers)
+            list_parts(budget, dict(itertools.chain.from_iterable(named)))
+            placed = placing.place(
+                self._all_models(), self.device, budget, takes_over=takes_over, arriving=arriving
+            )
+            storages = [moving.storage_of(entry.tensors[0]) for entry in placed.stuck]
+            stuck = [(weakref.ref(storage), tensor_count(storage)) for storage in storages]
+            budget.least_window = 0 if budget.residency.room else min(budget.least_window, budget.window)
+            for keeper in keepers:
+                keeper._stuck, keeper._sharers = stuck, len(keepers)
+                keeper._note_placement(keeper.model)
+        return placed
+
+    def _note_placement(self, model: nn.Module) -> None:
+        self._stacks = []
+        for slot in slots_of(model):
+            if is_offloaded(slot.tensor) and (weight := weight_of(slot.tensor)) and weight.cache:
+                self._stacks.append((weakref.ref(slot.module), slot.name))
+            if any(map(is_offloaded, parts_of(slot.tensor))):
+                other = keeper_of(slot.module)
+                if other is None or other.model is None:
+                    vars(slot.module)["_apply"] = Apply(slot.module, self)
+        parts = self.budget.residency.parts
+        self._parts.update(
+            {each: parts[top] for top in parts_in(model) if top in parts for each in entry_points(top)}
+        )
+        self._modules = list(map(weakref.ref, model.modules()))
+        self._marks, self._trainable_count = self._current_marks(), self._count_trainable()
+
+    @contextmanager
+    def arrival_of(self, keepers: Sequence["Keeper"], *, takes_over: bool = False) -> Iterator[None]:
+        """For a block that moves these keepers' models to the GPU, for all of which one plan is made."""
+        models = [model for keeper in keepers if (model := keeper.model) is not None]
+        awaited = self.place(takes_over=takes_over, arriving=models).awaited
+        with placing.arrivals(awaited, self.device, self.budget) as arrive, ExitStack() as stack:
+            for keeper in keepers:
+                keeper._arrive_one = arrive
+                stack.callback(setattr, keeper, "_arrive_one", None)
+            yield
+        self.place()
 
     def _fit_a_copy(self) -> None:
-        if self._is_a_copy and (model := self.model) is not None:
-            parts = [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+        if self._is_a_copy:
+            parts = _parts_of_model(self._all_models())
             held = sum(
                 part.nbytes for part in parts if part.is_cuda and is_ordinary(part) and not is_offloaded(part)
             )
             self.budget.limit = min(
                 self.budget.limit, max(default_limit(self.device, held), self.budget.window)
             )
-            self._is_a_copy = False
+            for keeper in self.budget.keepers:
+                keeper._is_a_copy = False
 
     def tensors_over(self, weight: Weight) -> list[torch.Tensor]:
-        slots = [] if (model := self.model) is None else slots_of(model)
-        parts = (part for slot in slots for part in parts_of(slot.tensor))
+        parts = [] if (model := self.model) is None else _parts_of_model(model)
         return [part for part in parts if is_ordinary(part) and weight_of(part) is weight]
 
     def convert(self, module: nn.Module, function: Conversion, *args: Any, **kwargs: Any) -> nn.Module:
@@ -228,20 +289,41 @@ class Keeper:
             return apply(function, *args, **kwargs)
         pool_of(self.device).finish_updates()
         is_whole, target = module is self.model, function(torch.empty(0, device="cpu")).device
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_is_converting", False)
-            self._is_converting, arrive = True, None
-            if is_whole and target.type == "cuda":
-                if with_index(target) != self.device:
-                    apply(functools.partial(self._converted, torch.Tensor.cpu, None))
-                    self.device = with_index(target)
-                self._fit_a_copy()
-                arrive = stack.enter_context(placing.arrivals(module, self.device, self.budget))
-            result = apply(functools.partial(self._converted, function, arrive), *args, **kwargs)
+        is_to_the_gpu = is_whole and target.type == "cuda"
+        if is_to_the_gpu and with_index(target) != self.device:
+            with self._converting():
+                apply(functools.partial(self._converted, torch.Tensor.cpu, None))
+            self._go_to(with_index(target))
+        is_planned = self._arrive_one is not None
+        with (
+            self.arrival_of([self]) if is_to_the_gpu and not is_planned else nullcontext(),
+            self._converting(),
+        ):
+            result = apply(functools.partial(self._converted, function, self._arrive_one), *args, **kwargs)
         if is_whole:
             self.awaits_arrival = False
-            self.place()
+            if target.type == "cpu" and not any(part.is_cuda for part in _parts_of_model(module)):
+                # The models that share the budget may be about to follow, so they wait for their next call.
+                pool_of(self.device).reset_uploads()
+                self.budget.spare.clear()
+                self.budget.is_outdated = True
+            elif not is_to_the_gpu:
+                self.place()
         return result
+
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
+        self._is_converting = True
+        try:
+            yield
+        finally:
+            self._is_converting = False
+
+    def _go_to(self, device: torch.device) -> None:
+        """On another GPU, the model has the budget to itself."""
+        old, self.device, self.budget = self.budget, device, copy.copy(self.budget)
+        old.keeper_references[:] = (weakref.ref(each) for each in old.keepers if each is not self)
+        self.budget.keeper_references.append(weakref.ref(self))
 
     def _converted(
         self, function: Conversion, arrive: Conversion | None, tensor: torch.Tensor
@@ -263,6 +345,10 @@ class Keeper:
         return result
 
 
+def _parts_of_model(model: nn.Module) -> list[torch.Tensor]:
+    return [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+
+
 def _look_for_a_write(stack: Any) -> None:
     """Native code announces one by raising the tensor's version."""
     if is_offloaded(stack) and not stack.is_inference() and (weight := weight_of(stack)) and weight.cache:
@@ -272,26 +358,11 @@ def _look_for_a_write(stack: Any) -> None:
 
 
 def _mark(tensor: torch.Tensor | None) -> int:
-    if type(tensor) is OffloadedTensor:
+    if is_offloaded(tensor):
         return moving.storage_of(tensor)._cdata
     if type(tensor) is nn.Parameter or type(tensor) is torch.Tensor:
         return tensor.numel() * tensor.itemsize * tensor.is_cuda
     return id(tensor)
-
-
-def _major_parts(model: nn.Module) -> list[nn.Module]:
-    """Not one of several blocks of a class, which a hook would keep from sharing their compile."""
-
-    def size(module: nn.Module) -> int:
-        return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
-
-    children, least = list(model.children()), _MAJOR_SHARE * size(model)
-    kinds = [type(child) for child in children]
-    return [
-        child
-        for child in children
-        if kinds.count(type(child)) == 1 and child._modules and size(child) >= least
-    ]
 
 
 class Apply:

@@ -56,6 +56,7 @@ _OVER_LISTS = _any_of(r"aten::(_foreach_.*|_amp_foreach_.*|_fused_(adam|adamw|sg
 # The schemas of these do not tell the whole truth.
 _VIEWS = _any_of(r"aten::(_unsafe_view|unsafe_split|unsafe_split_with_sizes)")
 _RESHAPES = _any_of(r"aten::(_cudnn_rnn_flatten_weight|set_|_?resize_.*)")
+_NO_RESTRIDING = _any_of(r"aten::(diagonal|unfold|view_as_(real|complex))")
 _KEEPS_OR_WRITES = _any_of(r"aten::(.*batch_norm.*|_sparse_\w+_tensor.*|_nested_.*|rrelu_with_noise.*)")
 
 
@@ -68,6 +69,8 @@ class OpFacts:
         self.is_pointwise = torch.Tag.pointwise in tags and op.namespace == "aten"
         self.reshapes = torch.Tag.inplace_view in tags or bool(_RESHAPES.fullmatch(name))
         self.is_view = not self.reshapes and (op.is_view or bool(_VIEWS.fullmatch(name)))
+        # Of a view: whether Inductor needs no kernel for it.
+        self.only_restrides = not _NO_RESTRIDING.fullmatch(name)
         self.may_choose_rows = name in (
             *GROUPED_OPS,
             "aten::index",

@@ -12,12 +12,16 @@ import torch
 
 from fxpasses.runtime import weight_access
 from fxpasses.runtime.extensions import has_torch_extension
+from fxpasses.runtime.host_memory import HostMemory
 from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.read_ahead import DiskMemory
 from fxpasses.runtime.streams import is_capturing
-from fxpasses.runtime.torch_storages import bytes_of, tensor_count, view_of
-from fxpasses.runtime.weights import LEAST_BYTES, Budget, Weight, WeightBudgetWarning, weight_of
+from fxpasses.runtime.torch_storages import bytes_of, is_dense, tensor_count, view_of
+from fxpasses.runtime.weights import LEAST_BYTES, Budget, Weight, WeightBudgetWarning, weight_in, weight_of
 
 from .torch_identity import can_change_class, change_class, is_offloaded, making_data_for, set_data
+
+_PARKED = "_fxpasses_parked"
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -25,13 +29,37 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return torch.Tensor.untyped_storage(tensor)
 
 
-def copied_to_the_host(tensor: torch.Tensor, device: torch.device, budget: Budget) -> torch.Tensor:
+def copied_to_the_host(
+    tensor: torch.Tensor, device: torch.device, budget: Budget, *, may_pin: bool = True
+) -> torch.Tensor:
     """What `tensor.to(device)` gives for a CPU tensor, but in host memory of our own."""
-    layout = torch.empty_like(tensor, device="meta")
-    storage, weight = pool_of(device).on_the_host(layout.nbytes, budget)
-    assert weight.host
-    weight.host.bytes.view(tensor.dtype).as_strided(layout.shape, layout.stride()).copy_(tensor.detach())
+    pool, layout = pool_of(device), torch.empty_like(tensor, device="meta")
+    pool.add(budget)
+    if may_pin or (memory := parked_memory(tensor)) is None:
+        memory = pool.runtime.new_memory(layout.nbytes, device, may_pin=may_pin)
+        _fill(memory, tensor, layout)
+    storage, _ = pool.storage_over(memory, budget)
     return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, layout.shape, layout.stride())
+
+
+def _fill(memory: HostMemory, tensor: torch.Tensor, layout: torch.Tensor) -> None:
+    if is_dense(tensor):
+        memory.fill(tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8))
+    else:
+        memory.bytes.view(tensor.dtype).as_strided(layout.shape, layout.stride()).copy_(tensor.detach())
+
+
+def parked_on_disk(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a CPU tensor that takes no RAM. If it is to be offloaded to the disk, it is there already."""
+    layout = torch.empty_like(tensor, device="meta")
+    _fill(memory := DiskMemory(layout.nbytes, pool_of(device).runtime.disk, None), tensor, layout)
+    parked = torch.frombuffer(memory.pages, dtype=tensor.dtype, count=tensor.numel())
+    setattr(storage_of(parked), _PARKED, memory)
+    return parked.as_strided(layout.shape, layout.stride())
+
+
+def parked_memory(tensor: torch.Tensor) -> HostMemory | None:
+    return getattr(storage_of(tensor), _PARKED, None)
 
 
 def empty_on_the_host(layout: torch.Tensor, device: torch.device, budget: Budget) -> torch.Tensor:
@@ -81,7 +109,7 @@ def _do_fences_hold(device: torch.device) -> bool:
     return not (pool_of(device).has_captured or has_torch_extension())
 
 
-def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
+def move(weight: Weight, holders: list[torch.Tensor], kind: type, *, may_pin: bool = True) -> Weight:
     """Moves it to the side where it is not, and gives what it is there."""
     device = holders[0].device
     stream = weight_access.use(weight, device)
@@ -90,17 +118,38 @@ def move(weight: Weight, holders: list[torch.Tensor], kind: type) -> Weight:
     if not is_of_this_stream:
         torch.accelerator.synchronize(device.index)
     if weight.host:
-        storage = weight.host.bytes.to(device).untyped_storage()
-        moved = Weight(storage, weight.budget)
+        storage = weight.host.uploaded(device).untyped_storage()
+        stream.synchronize()
+        Weight(storage, weight.budget)
     else:
         # Autocast keeps a cast of every trained weight, and forward should not wait for each to leave.
         is_beside = is_of_this_stream and weight.budget.workspace > 0 and _do_fences_hold(device)
-        storage = weight_access.downloaded(source, weight.budget, is_beside=is_beside).untyped_storage()
-        moved = weight_of(bytes_of(storage, device))  # type: ignore[assignment]
+        copy = weight_access.downloaded(source, weight.budget, is_beside=is_beside, may_pin=may_pin)
+        storage = copy.untyped_storage()
+        moved = weight_in(storage)
+        assert moved
         if is_of_this_stream:
             moved.landing = moved.landing or stream.record_event()
         else:
             stream.synchronize()
+    return rebind(weight, holders, kind, storage)
+
+
+def move_within_the_host(weight: Weight, holders: list[torch.Tensor], kind: type, *, may_pin: bool) -> Weight:
+    """From the disk to pinned memory, or back."""
+    assert weight.host
+    pool = pool_of(device := holders[0].device)
+    weight_access.use(weight, device)
+    torch.accelerator.synchronize(device.index)
+    memory = pool.runtime.new_memory(weight.nbytes, device, may_pin=may_pin)
+    memory.fill(weight.host.bytes)
+    return rebind(weight, holders, kind, pool.storage_over(memory, weight.budget)[0])
+
+
+def rebind(weight: Weight, holders: list[torch.Tensor], kind: type, storage: torch.UntypedStorage) -> Weight:
+    """Makes the holders views of another storage, which has the weight's values. Gives that one's weight."""
+    moved = weight_in(storage)
+    assert moved
     moved.is_read_by_a_matmul = weight.is_read_by_a_matmul
     moved.expert_count, moved.whole_reads = weight.expert_count, weight.whole_reads
     for tensor in holders:
@@ -162,8 +211,8 @@ def _make_room(nbytes: int, budget: Budget, kind: type) -> None:
 def _all_holders(weight: Weight) -> list[torch.Tensor] | None:
     if can_move(weight, holders := holders_of(weight)):
         return holders
-    keeper: Any = weight.budget.keeper()
-    holders = holders_of(weight, keeper.tensors_over(weight) if keeper else ())
+    in_the_models = (tensor for keeper in weight.budget.keepers for tensor in keeper.tensors_over(weight))
+    holders = holders_of(weight, in_the_models)
     return holders if can_move(weight, holders) else None
 
 

@@ -2,19 +2,23 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.hub import tqdm
 
 from fxpasses.runtime.experts.cache import ExpertCache
-from fxpasses.runtime.placement import Kind, Plan, plan, workspace_bytes
+from fxpasses.runtime.host_memory import HostMemory, whole_pages
+from fxpasses.runtime.placement import Kind
 from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.read_ahead import DiskMemory
 from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
 
 from . import gradients, moving
+from .arranging import MOST_TRAINING, USUAL_TRAINING, Place, arrange, bytes_in_training
 from .inventory import Entry, entries_of
 from .torch_identity import can_change_class, change_class, is_offloaded, making_data_for, plain_alias
 from .torch_subclasses import with_parts_mapped
@@ -22,13 +26,26 @@ from .torch_tensor import OffloadedTensor
 
 # Less is pinned within a second.
 _LONG_WORK_BYTES = 2**30
-# What training adds to a weight, in its own size: a gradient and Adam's state, and at most, with temporaries.
-_USUAL_TRAINING, _MOST_TRAINING = 3, 7
+# Each frees the memory that a later one takes.
+_ORDER_OF_MOVES: list[tuple[Place, Place]] = [
+    ("pinned", "disk"),
+    ("gpu", "disk"),
+    ("gpu", "pinned"),
+    ("pinned", "gpu"),
+    ("disk", "gpu"),
+    ("disk", "pinned"),
+]
+
+
+class Placed(NamedTuple):
+    # Those that stay on the GPU only since they cannot move.
+    stuck: list[Entry]
+    # Where the weights that are still on the CPU are to go.
+    awaited: dict[Entry, Place]
 
 
 @contextmanager
-def _progress(entries: list[Entry]) -> Iterator[Callable[[int], None]]:
-    total = sum(entry.nbytes for entry in entries)
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
     is_shown = total >= _LONG_WORK_BYTES and sys.stderr is not None and sys.stderr.isatty()
     with tqdm(
         total=total, desc="Offloading", unit="B", unit_scale=True, leave=False, disable=not is_shown
@@ -37,34 +54,42 @@ def _progress(entries: list[Entry]) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
+def _carrying(places: dict[Entry, Place], device: torch.device) -> Iterator[Callable[[int], None]]:
+    """Takes the disk's room and the ring before anything moves, and shows the progress."""
+    runtime, total = pool_of(device).runtime, sum(entry.nbytes for entry in places)
+    new = (each for each, at in places.items() if at == "disk" and not moving.parked_memory(each.tensors[0]))
+    ring = runtime.ring(device) if "disk" in places.values() else None
+    with runtime.disk.reserved(sum(whole_pages(entry.nbytes) for entry in new)), _progress(total) as advance:
+        yield advance
+    del ring
+
+
+@contextmanager
 def arrivals(
-    model: nn.Module, device: torch.device, budget: Budget
+    awaited: dict[Entry, Place], device: torch.device, budget: Budget
 ) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     """For a move from the CPU: gives a function that takes each weight with no room to host memory.
 
-    It leaves the others as they are.
+    It leaves the others as they are. `awaited` is emptied, so that each original is freed once it is copied.
     """
-    entries = entries_of(model, device, budget.limit, with_cpu=True)
-    chosen = _divide(budget, entries)
-    staying = [
-        entry for at, entry in enumerate(entries) if at not in chosen.resident and entry.tensors[0].is_cpu
-    ]
-    gradients_too = (entry.tensors[0].grad for entry in staying)
+    places = {entry: at for entry, at in awaited.items() if at != "gpu"}
     # With the address, since the id of a tensor that has been freed may be another's by now.
-    wanted = {
-        _key(tensor)
-        for tensor in (*(entry.tensors[0] for entry in staying), *gradients_too)
+    may_pin = {
+        _key(tensor): at == "pinned"
+        for entry, at in places.items()
+        for tensor in (entry.tensors[0], entry.tensors[0].grad)
         if tensor is not None
     }
-    pool_of(device).runtime.measure_host(about_to_be_freed=sum(entry.nbytes for entry in staying))
-    with _progress(staying) as advance:
-        del entries, staying, gradients_too
+    with _carrying(places, device) as advance:
+        places.clear()
+        awaited.clear()
 
         def arrive(part: torch.Tensor) -> torch.Tensor:
-            if not part.is_cpu or _key(part) not in wanted:
+            if not part.is_cpu or (key := _key(part)) not in may_pin:
                 return part
             with making_data_for(part):
-                arrived = OffloadedTensor.over(moving.copied_to_the_host(part, device, budget))
+                plain = moving.copied_to_the_host(plain_alias(part), device, budget, may_pin=may_pin[key])
+                arrived = OffloadedTensor.over(plain)
             advance(part.nbytes)
             return arrived
 
@@ -77,90 +102,138 @@ def arrivals(
         yield arrive_whole
 
 
-def _divide(budget: Budget, entries: list[Entry]) -> Plan:
-    """Sets the budget's window and workspace, and chooses the weights that get the rest."""
-    items = [entry.item for entry in entries]
-    trained = [entry for entry in entries if entry.is_trained]
-    budget.is_tight = bool(trained) and _bytes_in_training(entries, _MOST_TRAINING) > budget.limit
-    budget.workspace = for_adapters = 0
-    if budget.is_training and budget.is_tight:
-        sizes = [entry.nbytes for entry in trained]
-        budget.workspace = workspace_bytes(items, sizes, budget.limit, budget.least_workspace)
-        # Small weights' gradients and state would cost the link mostly latency.
-        small = _USUAL_TRAINING * sum(entry.nbytes for entry in trained if entry.kind is Kind.SMALL)
-        for_adapters = workspace_bytes(
-            items, [], budget.limit - budget.workspace, min(small, budget.limit // 4)
-        )
-    chosen = plan(items, budget.limit - budget.workspace - for_adapters, budget.least_window)
-    budget.window = chosen.window
-    return chosen
-
-
-def _bytes_in_training(entries: list[Entry], factor: int) -> int:
-    return sum(entry.nbytes * (1 + factor * entry.is_trained) for entry in entries)
-
-
 def _key(tensor: torch.Tensor) -> tuple[int, int]:
     return id(tensor), moving.storage_of(tensor).data_ptr() if tensor.layout == torch.strided else 0
 
 
-def place(model: nn.Module, device: torch.device, budget: Budget, *, takes_over: bool = False) -> list[Entry]:
-    """Places the weights that are on the device, and gives those that stay there only since they cannot move.
+def place(
+    model: nn.Module,
+    device: torch.device,
+    budget: Budget,
+    *,
+    takes_over: bool = False,
+    arriving: Sequence[nn.Module] = (),
+) -> Placed:
+    """Places the weights that are on the device, and leaves room for the CPU's of the `arriving` modules.
 
     One that another offloaded model shares stays that model's, unless this one `takes_over`.
     """
+    pool, coming = pool_of(device), {id(module) for each in arriving for module in each.modules()}
     entries = [
         each
-        for each in entries_of(model, device, budget.limit)
-        if takes_over or not _is_foreign(each, budget)
+        for each in entries_of(model, device, budget.limit, with_cpu=bool(arriving))
+        if (takes_over or not _is_foreign(each, budget))
+        and (each.tensors[0].is_cuda or any(id(slot.module) in coming for slot in each.slots))
     ]
-    total = sum(entry.nbytes for entry in entries)
-    fits = (_bytes_in_training(entries, _MOST_TRAINING) if budget.is_training else total) <= budget.limit
-    pool_of(device).finish_updates()
+    present = [entry for entry in entries if entry.tensors[0].is_cuda]
+    pool.add(budget)
+    pool.finish_updates()
+    stuck = _count_in(present, budget, bytes_in_training(entries, MOST_TRAINING * budget.is_training))
+    if arriving:
+        pool.runtime.measure_host(about_to_be_freed=sum(map(_bytes_in_ram, entries)))
+    places, slots = arrange(entries, budget, pool.runtime)
+    pool.reset_uploads()
+    movable = [entry for entry in present if entry.kind is not Kind.FIXED]
+    slots = {entry: count for entry, count in slots.items() if entry.tensors[0].is_cuda}
+    _drop_other_caches(movable, slots)
+    # Moving between the disk and pinned memory is slow, and only worth it for another division of the work.
+    hot_parts = [part for part in budget.residency.parts.values() if part.is_hot]
+    is_redivided, budget.residency.placed_as_hot = hot_parts != budget.residency.placed_as_hot, hot_parts
+    _move({entry: places[entry] for entry in movable}, device, budget, takes_over or is_redivided)
+    _make_caches(slots, device)
+    _tell_the_parts(movable, budget)
+    if not arriving:
+        _give_classes(entries, movable, budget, has_caches=bool(slots))
+        _note_disk(budget, [host for entry in movable if (host := _weight(entry).host)], device)
+    budget.spare.clear()
+    budget.is_outdated = False
+    return Placed(stuck, {entry: places[entry] for entry in entries if entry.tensors[0].is_cpu})
+
+
+def _count_in(entries: list[Entry], budget: Budget, needed_bytes: int) -> list[Entry]:
+    """Makes the weights the budget's. Gives those that might have to leave the GPU, and cannot."""
     stuck = []
     for entry in entries:
         if entry.kind is Kind.FIXED:
             continue
-        weight = weight_of(entry.tensors[0]) or Weight(moving.storage_of(entry.tensors[0]), budget)
+        weight = entry.weight or Weight(moving.storage_of(entry.tensors[0]), budget)
         weight.place(budget, entry.name)
-        if not (fits or weight.host or moving.can_move(weight, moving.holders_of(weight, entry.tensors))):
+        may_stay = needed_bytes <= budget.limit or weight.host
+        if not (may_stay or moving.can_move(weight, moving.holders_of(weight, entry.tensors))):
             stuck += [entry] * (entry.kind is not Kind.SMALL)
             entry.kind = Kind.FIXED
-    chosen = _divide(budget, entries)
-    pool_of(device).reset_uploads()
-    movable = [
-        (entry, at in chosen.resident) for at, entry in enumerate(entries) if entry.kind is not Kind.FIXED
-    ]
-    leaving = [entry for entry, stays in movable if not stays and not _weight(entry).host]
-    coming = [entry for entry, stays in movable if stays and _weight(entry).host]
-    slots = {entries[at]: count for at, count in chosen.slots}
-    _drop_other_caches([entry for entry, _ in movable], slots)
-    with _progress(leaving + coming) as advance:
-        for entry in leaving + coming:
+    return stuck
+
+
+def _bytes_in_ram(entry: Entry) -> int:
+    """Those that copying a CPU tensor frees. A mapping of a file cannot be resized, and frees none."""
+    tensor = entry.tensors[0]
+    is_freed = entry.kind is not Kind.FIXED and tensor.is_cpu and moving.storage_of(tensor).resizable()
+    return entry.nbytes * is_freed
+
+
+def place_of(weight: Weight | None) -> Place:
+    return "gpu" if weight is None or weight.host is None else "pinned" if weight.host.is_pinned else "disk"
+
+
+def _move(places: dict[Entry, Place], device: torch.device, budget: Budget, within_the_host: bool) -> None:
+    ways = {entry: (place_of(entry.weight), at) for entry, at in places.items()}
+    moves = {
+        entry: way[1]
+        for way in _ORDER_OF_MOVES
+        if within_the_host or "gpu" in way
+        for entry in places
+        if ways[entry] == way
+    }
+    with _carrying(moves, device) as advance:
+        for entry, at in moves.items():
             holders = moving.holders_of(weight := _weight(entry), entry.tensors)
             if moving.can_move(weight, holders):
-                moving.move(weight, holders, OffloadedTensor).place(budget, entry.name)
+                move = moving.move if "gpu" in ways[entry] else moving.move_within_the_host
+                move(weight, holders, OffloadedTensor, may_pin=at != "disk").place(budget, entry.name)
             advance(entry.nbytes)
-    _make_caches(slots, device)
+
+
+def _tell_the_parts(entries: list[Entry], budget: Budget) -> None:
+    for part in budget.residency.parts.values():
+        part.matrices = {}
+    for entry in entries:
+        if entry.part and entry.kind is Kind.MATRIX:
+            weight = _weight(entry)
+            weight.part, entry.part.matrices[weight.number] = entry.part, weight.nbytes
+
+
+def _give_classes(entries: list[Entry], movable: list[Entry], budget: Budget, *, has_caches: bool) -> None:
     # A resident matrix looks offloaded too, so that all the blocks of a model share one compile.
     # Where only experts have left, no block differs, and plain tensors cost the host less.
-    gone = {entry.kind for entry, _ in movable if _weight(entry).host}
-    are_alike = not gone or (bool(slots) and Kind.MATRIX not in gone)
+    gone = {entry.kind for entry in movable if _weight(entry).host}
+    are_alike = not gone or (has_caches and Kind.MATRIX not in gone)
     # Only an offloaded tensor hears of a new optimizer, or has its gradient leave a compiled backward.
-    spills = budget.may_train and _bytes_in_training(entries, _USUAL_TRAINING) > budget.limit
+    spills = budget.may_train and bytes_in_training(entries, USUAL_TRAINING) > budget.limit
     # Counting the frozen ones too, which may be unfrozen later.
-    could_spill = total * (1 + _MOST_TRAINING) > budget.limit
-    for entry, _ in movable:
+    could_spill = sum(entry.nbytes for entry in entries) * (1 + MOST_TRAINING) > budget.limit
+    for entry in movable:
         is_plain = entry.kind is Kind.SMALL or (are_alike and not (spills and entry.is_trained))
         _give_class(entry, bool(_weight(entry).host) or not is_plain)
         for tensor in entry.tensors:
             if isinstance(tensor, nn.Parameter):
                 (gradients.park_gradients_of if could_spill else gradients.leave_gradients_of)(tensor)
-    on_the_host = [host for entry, _ in movable if (host := _weight(entry).host)]
-    _note_pinning(budget, sum(host.page_bytes for host in on_the_host if not host.is_pinned), device)
-    budget.spare.clear()
-    budget.is_outdated = False
-    return stuck
+
+
+def keep_what_is_retained(model: nn.Module, device: torch.device, budget: Budget) -> None:
+    """For the capture of a CUDA graph, which cannot use an upload that may go: each becomes its weight."""
+    window = pool_of(device).last_window
+    retained = dict(window.retained(budget)) if window else {}
+    pool_of(device).reset_uploads()
+    budget.note_graph()
+    for entry in entries_of(model, device, budget.limit):
+        upload = (weight := entry.weight) and retained.get(weight.number)
+        if weight and upload and upload.is_current_for(weight) and weight.is_trusted:
+            holders = moving.holders_of(weight, entry.tensors)
+            if moving.can_move(weight, holders):
+                Weight(upload.storage, budget).place(budget, entry.name)
+                moving.rebind(weight, holders, OffloadedTensor, upload.storage)
+    budget.window = min(budget.window, max(budget.window + budget.free_bytes, 0))
 
 
 def _drop_other_caches(entries: list[Entry], slots: dict[Entry, int]) -> None:
@@ -190,11 +263,8 @@ def _weight(entry: Entry) -> Weight:
 
 
 def _is_foreign(entry: Entry, budget: Budget) -> bool:
-    weight = None if entry.kind is Kind.FIXED else weight_of(entry.tensors[0])
-    if weight is None or weight.budget is budget or not weight.name:
-        return False
-    keeper = weight.budget.keeper()
-    return keeper is not None and keeper.model is not None
+    weight = entry.weight
+    return weight is not None and weight.budget is not budget and bool(weight.name and weight.budget.keepers)
 
 
 def _give_class(entry: Entry, looks_offloaded: bool) -> None:
@@ -203,13 +273,19 @@ def _give_class(entry: Entry, looks_offloaded: bool) -> None:
             change_class(tensor, OffloadedTensor if looks_offloaded else torch.Tensor, plain_alias(tensor))
 
 
-def _note_pinning(budget: Budget, unpinned_bytes: int, device: torch.device) -> None:
-    runtime = pool_of(device).runtime
-    is_as_asked = budget.pin_limit is not None and runtime.pins.nbytes + unpinned_bytes > runtime.pin_limit
-    if unpinned_bytes and budget.is_pinned and not is_as_asked:
+def _note_disk(budget: Budget, memories: list[HostMemory], device: torch.device) -> None:
+    runtime, on_disk = pool_of(device).runtime, [each for each in memories if isinstance(each, DiskMemory)]
+    # The ring may have had no room when they were made.
+    ring = runtime.ring(device) if on_disk else None
+    for memory in on_disk:
+        memory.join(ring)
+    nbytes = sum(memory.page_bytes for memory in on_disk)
+    is_as_asked = budget.pin_limit is not None and runtime.pins.nbytes + nbytes > runtime.pin_limit
+    if nbytes and budget.is_pinned and not is_as_asked:
         message = (
-            f"{unpinned_bytes:,} bytes of offloaded weights could not be pinned, so they upload several "
-            f"times slower. {runtime.pins.nbytes:,} are pinned, and max_pinned_bytes is {runtime.pin_limit:,}"
+            f"{nbytes:,} bytes of offloaded weights could not be pinned, so they are read from a file in "
+            f"{on_disk[0].file.folder}. {runtime.pins.nbytes:,} are pinned, and max_pinned_bytes is "
+            f"{runtime.pin_limit:,}"
         )
         warnings.warn(message, WeightBudgetWarning, stacklevel=1)
-    budget.is_pinned = not unpinned_bytes
+    budget.is_pinned = not nbytes

@@ -4,20 +4,20 @@ import html
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from fxpasses.analysis.cost.devices import profile_of
 from fxpasses.analysis.cost.profile import DeviceProfile
 from fxpasses.runtime.placement import Kind
-from fxpasses.runtime.weights import weight_of
+from fxpasses.runtime.pool import pool_of
 
+from .arranging import Place
 from .inventory import Entry, entries_of
 from .keeper import keeper_of
+from .pipelines import models_in, together
+from .placing import place_of
 
-Place = Literal["gpu", "pinned", "pageable"]
-_PLACES: dict[Place, str] = {"gpu": "on the GPU", "pinned": "pinned", "pageable": "not pinned"}
+_PLACES: dict[Place, str] = {"gpu": "on the GPU", "pinned": "pinned", "disk": "on disk"}
 _NAMES_SHOWN = 3
 
 
@@ -27,7 +27,7 @@ class PlacedWeight(NamedTuple):
     name: str
     nbytes: int
     place: Place
-    # False for a resident weight, and for an embedding table, of which only some rows are read.
+    # False for a weight that is resident or retained, and for a table, of which only some rows are read.
     is_sent: bool
     # Of a stack of experts, of which a step sends only the chosen ones that its cache lacks.
     experts: int = 0
@@ -43,7 +43,7 @@ class Placement:
     """The report that `placement` returns. It prints as text, and shows as a table in a notebook.
 
     Attributes:
-        weights: Each weight's `name`, `nbytes` and `place`, which is "gpu", "pinned" or "pageable".
+        weights: Each weight's `name`, `nbytes` and `place`, which is "gpu", "pinned" or "disk".
             A stack of experts also has `experts` and `cached_experts`.
         max_weight_bytes: The model's budget.
         window_bytes: The part of the budget that holds the uploads in flight.
@@ -52,6 +52,7 @@ class Placement:
         chosen_bytes: Of the experts that routers have chosen since the caches were made, but in long prompts.
         missed_bytes: The part of those that has crossed the link.
         workspace_bytes: The part of the budget for gradients on their way and for updates, once it trains.
+        retained_bytes: Of a pipeline's uploads, those that are staying on the GPU for the running parts.
     """
 
     weights: tuple[PlacedWeight, ...]
@@ -62,6 +63,7 @@ class Placement:
     chosen_bytes: int = 0
     missed_bytes: int = 0
     workspace_bytes: int = 0
+    retained_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:
@@ -102,6 +104,10 @@ class Placement:
                 f"{_size(self.step_bytes)}, in {self.step_seconds * 1e3:,.1f} ms at {rate} (modelled)",
             ),
         ]
+        if self.retained_bytes:
+            lines.append(
+                ("Retained", f"{_size(self.retained_bytes)} of uploads, for the parts that run most")
+            )
         if stacks:
             share = self.cache_bytes / sum(weight.nbytes for weight in stacks)
             sent = self.missed_bytes / (self.chosen_bytes or 1)
@@ -155,49 +161,46 @@ class Placement:
         return f"<table>{summary}</table><table>{table}</table>"
 
 
-def placement(model: nn.Module, profile: DeviceProfile | str | os.PathLike[str] | None = None) -> Placement:
+def placement(model: Any, profile: DeviceProfile | str | os.PathLike[str] | None = None) -> Placement:
     """Reports where an offloaded model's weights are, what a step sends, and any op that read in place.
 
     Args:
-        model: A module that `offload` has been called on.
+        model: What `offload` has been called on, or one part of that.
         profile: For the link's rate: a card's name such as `"rtx4090"`, or a file from `fxpasses calibrate`.
             By default, the GPU's own.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"placement takes an offloaded nn.Module, not a {type(model).__name__}")
-    keepers = list(dict.fromkeys(filter(None, map(keeper_of, model.modules()))))
+    whole = together(models_in(model, "placement").items())
+    keepers = list(dict.fromkeys(filter(None, map(keeper_of, whole.modules()))))
     if not keepers:
         raise ValueError("this model has not been offloaded: call fxpasses.offload(model) first")
     for keeper in keepers:
         keeper.place_if_changed()
-    budget, device = keepers[0].budget, keepers[0].device
+    budgets, device = list(dict.fromkeys(keeper.budget for keeper in keepers)), keepers[0].device
     if not isinstance(profile, DeviceProfile):
         profile = DeviceProfile.load(profile) if profile else profile_of(device)
-    counts = [cache.counted_bytes() for keeper in keepers for cache in keeper.budget.caches]
+    counts = [cache.counted_bytes() for budget in budgets for cache in budget.caches]
+    entries, window = entries_of(whole, device, budgets[0].limit), pool_of(device).last_window
+    numbers = {number for budget in budgets if window for number in window.retained(budget)}
+    retained = [entry for entry in entries if entry.weight and entry.weight.number in numbers]
     return Placement(
-        tuple(map(_placed, entries_of(model, device, budget.limit))),
-        sum(keeper.budget.limit for keeper in keepers),
-        sum(keeper.budget.window for keeper in keepers),
+        tuple(_placed(entry, entry in retained) for entry in entries),
+        sum(budget.limit for budget in budgets),
+        sum(budget.window for budget in budgets),
         profile.link_bytes_per_second,
-        {
-            reader: dict(counts)
-            for keeper in keepers
-            for reader, counts in keeper.budget.reads_in_place.items()
-        },
+        {reader: dict(counts) for budget in budgets for reader, counts in budget.reads_in_place.items()},
         sum(chosen for chosen, _ in counts),
         sum(missed for _, missed in counts),
-        sum(keeper.budget.workspace for keeper in keepers),
+        sum(budget.workspace for budget in budgets),
+        sum(entry.nbytes for entry in retained),
     )
 
 
-def _placed(entry: Entry) -> PlacedWeight:
-    weight = None if entry.kind is Kind.FIXED else weight_of(entry.tensors[0])
-    if weight is None or weight.host is None:
-        return PlacedWeight(entry.name, entry.nbytes, "gpu", is_sent=False)
-    place: Place = "pinned" if weight.host.is_pinned else "pageable"
-    if cache := weight.cache:
+def _placed(entry: Entry, is_retained: bool) -> PlacedWeight:
+    place = place_of(entry.weight)
+    if cache := entry.weight and entry.weight.cache:
         return PlacedWeight(entry.name, entry.nbytes, place, True, cache.expert_count, cache.slot_count)
-    return PlacedWeight(entry.name, entry.nbytes, place, is_sent=entry.kind is not Kind.TABLE)
+    is_sent = place != "gpu" and entry.kind is not Kind.TABLE and not is_retained
+    return PlacedWeight(entry.name, entry.nbytes, place, is_sent)
 
 
 def _size(nbytes: int) -> str:

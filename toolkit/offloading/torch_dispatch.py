@@ -13,7 +13,7 @@ from fxpasses.runtime import weight_access
 from fxpasses.runtime.torch_storages import view_of
 from fxpasses.runtime.weights import Budget, Weight, weight_of
 
-from . import chosen_rows, flat_vectors, gradient_ops, moving, torch_traced
+from . import casts, chosen_rows, flat_vectors, gradient_ops, moving, torch_traced
 from .known_ops import NOTHING, OpFacts
 from .operands import map_values, values_in, written_arguments
 from .torch_identity import plain_alias, set_data, tracking_versions, unwrapped
@@ -32,7 +32,7 @@ def _has_kernel(op: Any, key: Any) -> bool:
 
 def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if len(types) > 1 and any(
-        each is not kind and is_traceable_wrapper_subclass_type(each) for each in types
+        not issubclass(each, kind) and is_traceable_wrapper_subclass_type(each) for each in types
     ):
         return NotImplemented  # a quantized weight, say, first takes itself apart
     if _has_kernel(op, _COMPOSITE) and not _has_kernel(op, "CUDA"):
@@ -41,8 +41,11 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
             return op._op_dk(_COMPOSITE, *args, **kwargs)
     facts = _facts_of(op)
     if facts.is_view and op.namespace in ("aten", "prims") and isinstance(args[0], kind):
-        views = op(args[0].plain, *map(unwrapped, args[1:]), **kwargs)
-        return map_values(torch.Tensor, args[0].view_like, views)
+        others = [*map(unwrapped, args[1:])]
+        views = map_values(torch.Tensor, args[0].view_like, op(args[0].plain, *others, **kwargs))
+        if type(args[0].plain) is not torch.Tensor:
+            torch_traced.note_views(args[0], views, facts, lambda tensor: op(tensor, *others, **kwargs))
+        return views
     tensors = values_in(torch.Tensor, (*args, *kwargs.values()))
     places = written_arguments(op)
     targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
@@ -50,6 +53,8 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
     if torch_traced.is_tracing(tensor for tensor in tensors if isinstance(tensor, kind)):
         return torch_traced.run(kind, op, facts, args, kwargs, written)
     if op is aten._to_copy.default and (result := _downloaded(*args, **kwargs)) is not None:
+        return result
+    if op is aten._to_copy.default and (result := casts.undone(kind, *args, **kwargs)) is not None:
         return result
     if facts.may_choose_rows and (result := chosen_rows.run(kind, op, args, kwargs)) is not None:
         return result
@@ -63,7 +68,10 @@ def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[s
     try:
         if facts.reshapes:
             return _reshape(kind, op, args, kwargs)
-        return _Call(kind, facts, tensors, written).run(op, args, kwargs, is_flat)
+        result = _Call(kind, facts, tensors, written).run(op, args, kwargs, is_flat)
+        if op is aten._to_copy.default:
+            casts.note(args[0], result)
+        return result
     except RuntimeError as error:
         on_the_host = [each for each in written if (weight := weight_of(each)) and weight.host]
         if "not resizable" not in str(error) or not on_the_host:

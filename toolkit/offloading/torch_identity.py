@@ -9,6 +9,8 @@ from torch import nn
 
 from fxpasses.runtime.weights import weight_of
 
+from .gguf_weights import gguf_class, is_gguf
+
 _BASE: Any = torch._C.TensorBase
 # The attributes that an offloaded tensor has of its own.
 OWN_ATTRIBUTES = ("plain", "_is_parameter", "_given_gradient")
@@ -73,6 +75,8 @@ def can_change_class(tensor: torch.Tensor) -> bool:
 def change_class(tensor: Any, kind: type, data: torch.Tensor) -> None:
     """Makes a leaf a `kind` that holds `data`. For `torch.Tensor`, a parameter becomes an `nn.Parameter`."""
     is_parameter = isinstance(tensor, nn.Parameter)
+    if is_gguf(tensor):
+        kind = gguf_class(kind, tensor)
     kind = nn.Parameter if kind is torch.Tensor and is_parameter else kind
     untrack(tensor)
     for name in OWN_ATTRIBUTES:

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
@@ -54,18 +54,20 @@ class OffloadedTensor(torch.Tensor):
         """Libraries make a weight's replacement with `type(weight)(data)`, and mean a parameter."""
         return nn.Parameter(data, requires_grad)
 
-    @classmethod
-    def over(cls, plain: torch.Tensor, can_be_captured: bool = True) -> Self:
+    @staticmethod
+    def over(plain: torch.Tensor, can_be_captured: bool = True) -> "OffloadedTensor":
         """Makes one that shares the plain tensor's memory."""
         if type(plain) is torch.Tensor:
-            track(self := torch.Tensor._make_subclass(cls, plain))
+            track(self := torch.Tensor._make_subclass(OffloadedTensor, plain))
             return self
         layout = plain.shape, plain.stride(), plain.storage_offset()
-        traced = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=plain.dtype, device=plain.device)
+        traced = torch.Tensor._make_wrapper_subclass(
+            OffloadedTensor, *layout, dtype=plain.dtype, device=plain.device
+        )
         vars(traced).update(plain=plain, _traced_can_be_captured=can_be_captured)
         return traced
 
-    def view_like(self, plain: torch.Tensor) -> Self:
+    def view_like(self, plain: torch.Tensor) -> "OffloadedTensor":
         if type(plain) is torch.Tensor:
             return self.over(plain)
         # A view is an inference tensor only if its base is one.
@@ -109,7 +111,7 @@ class OffloadedTensor(torch.Tensor):
     @classmethod
     @hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return torch_dispatch.dispatch(cls, op, types, args, kwargs or {})
+        return torch_dispatch.dispatch(OffloadedTensor, op, types, args, kwargs or {})
 
     # What follows reaches a tensor without the dispatcher.
 
@@ -138,7 +140,7 @@ class OffloadedTensor(torch.Tensor):
             change_class(self, torch.Tensor, value)
         else:
             if weight and value.is_cuda:
-                moving.adopt(value, weight.budget, type(self))
+                moving.adopt(value, weight.budget, OffloadedTensor)
             # A graph that has saved the old values for backward must not keep this tensor's new shape.
             vars(self).pop("plain", None)
             set_data(self, value)
@@ -162,15 +164,16 @@ class OffloadedTensor(torch.Tensor):
         # An optimizer asks this of each weight that it is given. torch has no hook for a new optimizer.
         caller = sys._getframe(1)
         if caller.f_code.co_qualname == "Optimizer.add_param_group":
-            optimizer_state.watch(caller.f_locals["self"], [self], type(self))
+            optimizer_state.watch(caller.f_locals["self"], [self], OffloadedTensor)
         return _BASE.is_leaf.__get__(self)
 
     def expose(self, *, may_keep: bool = True) -> None:
         """Prepares for code that takes its address, and so may read or write it unseen."""
         if (weight := weight_of(self)) is not None:
-            if not weight.is_addressable:
+            # Savers only compare addresses, and must not need room on the GPU.
+            if may_keep and not weight.is_addressable:
                 reason = "the address of an offloaded tensor is needed, which is not in pinned memory"
-                weight = moving.bring_to_the_gpu(self, type(self), reason)
+                weight = moving.bring_to_the_gpu(self, OffloadedTensor, reason)
             self._hand_out(weight, may_keep)
             weight.note_read_in_place("code that took its address", is_expected=True)
 
@@ -244,7 +247,7 @@ def watch_data_assignments() -> torch.library.Library:
 
     @hidden_from_dynamo
     def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
-        is_aliased = type(source) is OffloadedTensor and type(target) is not OffloadedTensor
+        is_aliased = isinstance(source, OffloadedTensor) and not isinstance(target, OffloadedTensor)
         if is_aliased and (weight := weight_of(source)):
             weight_access.use(weight, source.device)
             weight.note_unseen_write()

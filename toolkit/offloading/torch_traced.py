@@ -1,6 +1,7 @@
 """Turns an op on an offloaded weight into ops of the dialect, while a graph is being traced."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from .torch_identity import is_offloaded, unwrapped
 
 aten = torch.ops.aten
 _MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_VIEW_OF = "_traced_view_of"
 
 
 def is_tracing(tensors: Iterable[Any] = ()) -> bool:
@@ -31,6 +33,25 @@ def is_tracing(tensors: Iterable[Any] = ()) -> bool:
 def is_transforming() -> bool:
     """Whether a tracer or a function transform is at work, and may have put its own tensors in a model."""
     return is_tracing() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def note_views(base: Any, views: Any, facts: OpFacts, take: Callable[[torch.Tensor], Any]) -> None:
+    """Inductor makes some views with a kernel, which would read in place. Those are taken of the fetch."""
+    made = values_in(torch.Tensor, [views])
+    is_restrided = facts.only_restrides and all(view.itemsize == base.itemsize for view in made)
+    if is_restrided and _VIEW_OF not in vars(base):
+        return
+    source, take_base = vars(base).get(_VIEW_OF, (base.plain, _itself))
+
+    def take_one(index: int, fetched: torch.Tensor) -> torch.Tensor:
+        return values_in(torch.Tensor, [take(take_base(fetched))])[index]
+
+    for index, view in enumerate(made):
+        vars(view)[_VIEW_OF] = source, functools.partial(take_one, index)
+
+
+def _itself(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 def run(
@@ -56,7 +77,10 @@ def run(
     def fetch(tensor: Any) -> torch.Tensor:
         if id(tensor) not in fetched:
             how = PART if any(tensor is each for each in written) else access
-            fetched[id(tensor)] = Fetch.op(tensor.plain, how, is_in_backward(), after, tensor.can_be_captured)
+            source, take_view = vars(tensor).get(_VIEW_OF, (tensor.plain, _itself))
+            fetched[id(tensor)] = take_view(
+                Fetch.op(source, how, is_in_backward(), after, tensor.can_be_captured)
+            )
         return fetched[id(tensor)]
 
     if op is aten.copy_.default and written:

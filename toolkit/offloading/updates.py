@@ -50,8 +50,8 @@ def budget_of(parameter: torch.Tensor) -> Budget | None:
 def plan_for_training(budget: Budget) -> None:
     """Places the model now, since a call that is already compiled would not."""
     budget.note_training()
-    if budget.is_outdated and (keeper := budget.keeper()):
-        keeper.place_if_changed()
+    if budget.is_outdated and (keepers := budget.keepers):
+        keepers[0].place_if_changed()
 
 
 def state_of(parameter: torch.Tensor, optimizer: Optimizer) -> list[torch.Tensor]:
