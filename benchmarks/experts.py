@@ -3,12 +3,10 @@
 Run it as `fxpasses simulate --time --card rtx4090 -m benchmarks.experts`, or with plain python on a GPU.
 """
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -17,6 +15,7 @@ import fxpasses
 from fxpasses.card.environment import current_mode
 
 from .harness import Step
+from .host_usage import without_copying_values
 from .large_models import GIB, forget, forward, link_time, run_named, time_of, weight_bytes
 from .offload import GPU
 
@@ -70,18 +69,6 @@ def as_one_graph(model: Any) -> Step:
     return lambda: (model, graph.replay(), logits.cpu())[-1]
 
 
-def _without_copying_values() -> Any:
-    """The timing card reads none, and memory that is never written costs this machine nothing."""
-    if current_mode() != "timing":
-        return contextlib.nullcontext()
-    copy = torch.Tensor.copy_
-
-    def copy_if_small(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return target if target.is_cpu and target.nbytes > 2**20 else copy(target, *args, **kwargs)
-
-    return mock.patch.object(torch.Tensor, "copy_", copy_if_small)
-
-
 def full_shape() -> bool:
     """All 48 layers in 20 GiB. The resident model would not fit, so its layers share their weights."""
     import accelerate
@@ -98,7 +85,7 @@ def full_shape() -> bool:
     forget()
 
     model = qwen3_30b("cpu", LAYERS)
-    with _without_copying_values():
+    with without_copying_values():
         fxpasses.offload(model, 20 * GIB, max_pinned_bytes=64 * GIB)
     copying = link_time(expert_bytes(model) * CHOSEN // EXPERTS)
     print(
