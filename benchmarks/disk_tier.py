@@ -55,7 +55,7 @@ def _copying_time(nbytes: int) -> float:
 
 
 def rate(is_cached: bool) -> bool:
-    """A token of Llama 3 8B's first 8 layers. Without `is_cached`, the machine seems to have no RAM to spare."""
+    """A token of 8 layers of Llama 3 8B. Without `is_cached`, the machine seems to have no RAM to spare."""
     spare = mock.patch("fxpasses.runtime.read_ahead.available_memory", lambda: 0)
     with contextlib.nullcontext() if is_cached else spare:
         model = fxpasses.offload(llama_3_8b(layers=8), 3 * GIB // 2, GIB)

@@ -1,4 +1,4 @@
-"""`make gpu-check`: mapped memory, a calibration, the tests and the benchmarks on a GPU, into one file.
+"""`make gpu-check`: mapped memory, the decoder, a calibration, the tests and the benchmarks, into one file.
 
 Each part runs in a process of its own with a time limit, and the file is written again after each result.
 """
@@ -88,8 +88,9 @@ def run_tests(seconds: float, folder: str = "tests/gpu") -> dict[str, object]:
     return {"passed": passed, "summary": output.strip().rpartition("\n")[2], "output": output}
 
 
-def check_mapped_memory(seconds: float, is_small: bool) -> dict[str, object]:
-    passed, output = _run_python(["-m", "benchmarks.mapped_memory", *["--small"] * is_small], seconds)
+def figures_of(module: str, seconds: float, is_small: bool) -> dict[str, object]:
+    """Those that a benchmark prints as JSON, on its last line."""
+    passed, output = _run_python(["-m", f"benchmarks.{module}", *["--small"] * is_small], seconds)
     print(output, flush=True)
     return json.loads(output.splitlines()[-1]) if passed else {"error": output}
 
@@ -153,7 +154,8 @@ def main() -> int:
     deadline = time.monotonic() + seconds
     report.add("machine", machine())
     # First, since all of `offload` rests on it.
-    report.add("mapped_memory", check_mapped_memory(seconds * CALIBRATION_SHARE, args.small))
+    report.add("mapped_memory", figures_of("mapped_memory", seconds * CALIBRATION_SHARE, args.small))
+    report.add("decoder", figures_of("decoder", seconds * CALIBRATION_SHARE, args.small))
     with tempfile.TemporaryDirectory() as folder:
         calibration = Path(folder, "calibration.json")
         report.add("profile", calibrate(calibration, seconds * CALIBRATION_SHARE, args.small))
@@ -164,7 +166,7 @@ def main() -> int:
         run_benchmarks(report, names, card, is_small=args.small, **limits)
     print_comparison(report)
     parts = report.sections
-    outcomes = [parts["mapped_memory"], parts["profile"]]
+    outcomes = [parts["mapped_memory"], parts["decoder"], parts["profile"]]
     outcomes += [*parts["benchmarks"].values(), *parts["simulated"].values()]
     return 0 if parts["tests"]["passed"] and not any("error" in outcome for outcome in outcomes) else 1
 

@@ -40,7 +40,7 @@ def growth_of_memory() -> Iterator[Callable[[], int]]:
 @contextlib.contextmanager
 def without_copying_values() -> Iterator[None]:
     """The timing card reads none, and memory that is never written costs this machine nothing."""
-    copy, pin = torch.Tensor.copy_, torch.Tensor.pin_memory
+    copy, pin, assign = torch.Tensor.copy_, torch.Tensor.pin_memory, torch.Tensor.__setitem__
 
     def copy_if_small(target: torch.Tensor, source: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         is_large = target.is_cpu and source.is_cpu and target.nbytes > _LARGE_BYTES
@@ -50,8 +50,13 @@ def without_copying_values() -> Iterator[None]:
         is_large = tensor.nbytes > _LARGE_BYTES and not tensor.is_pinned()
         return torch.empty_like(tensor, pin_memory=True) if is_large else pin(tensor)
 
+    def assign_if_small(target: torch.Tensor, index: Any, value: Any) -> None:
+        if not (target.is_cpu and torch.is_tensor(value) and value.nbytes > _LARGE_BYTES):
+            assign(target, index, value)
+
     with contextlib.ExitStack() as stack:
         if current_mode() == "timing":
             stack.enter_context(mock.patch.object(torch.Tensor, "copy_", copy_if_small))
             stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", pin_if_small))
+            stack.enter_context(mock.patch.object(torch.Tensor, "__setitem__", assign_if_small))
         yield

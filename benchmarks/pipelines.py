@@ -172,7 +172,7 @@ def beside_mmgp() -> bool:
 def from_disk() -> bool:
     with tempfile.TemporaryDirectory(dir=disk.folder()) as folder:
         theirs = _apart(functools.partial(_by_groups, "block_level", folder=folder), is_from_disk=True)
-    ours = _apart(_ours(_within(theirs), 2 * GIB), is_from_disk=True)
+    ours = _apart(_ours(_within(theirs), theirs.host_bytes), is_from_disk=True)
     print(f"  groups with streams, by block, from disk: {theirs}; fxpasses: {ours}", flush=True)
     return ours.seconds <= theirs.seconds
 

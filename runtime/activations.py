@@ -1,4 +1,4 @@
-"""Learns how much of the GPU each part of a pipeline needs beside the weights, for the default budget.
+"""Learns how much of the GPU each part of a pipeline needs beside the weights.
 
 It reads the allocator's peak, which is the program's to reset. So a need is known only where the peak has
 risen. Where it has not, the peak still bounds the need, and more tightly the more is retained.

@@ -8,6 +8,8 @@ from fxpasses.analysis.dialect.experts import MOST_EXPERTS, op_named, rows_of
 from fxpasses.analysis.dialect.weights import REPEATED
 
 from . import weight_access
+from .compression.codec import BLOCK
+from .compression.memory import CompressedMemory
 from .experts import launches, parts
 from .experts.launches import Found, Part
 from .streams import is_capturing
@@ -16,6 +18,8 @@ from .weights import Weight, weight_of
 
 # A table of smaller rows is read in place, unless its shape says that it is a stack.
 _LEAST_EXPERT_BYTES = 2**16
+# Of a compressed table's rows. Each value takes about 20 bytes on its way.
+_VALUES_AT_ONCE = 2**20
 
 
 def fetch_rows(
@@ -23,18 +27,35 @@ def fetch_rows(
 ) -> torch.Tensor:
     """`table[ids]`, for which only the rows that are not on the GPU cross the link."""
     if (weight := weight_of(table)) is not None:
-        weight_access.use(weight, table.device, keeps_address=keeps_address)
+        weight_access.use(weight, table.device, keeps_address=keeps_address, only_reads=True)
     if weight is None or not (table.numel() and ids.numel()):
         return rows_of(table, ids, wraps)
     if _has_cache_for(table, weight, _LEAST_EXPERT_BYTES):
         return _gathered(table, weight, ids, wraps)
     if weight.is_addressable:
         return rows_of(table, ids, wraps)
+    if isinstance(weight.host, CompressedMemory):
+        return _expanded_rows(table, weight.host, ids, wraps, keeps_address)
     if is_capturing(table.device):
         return rows_of(weight_access.fetch(table), ids, wraps)
     # Kernels cannot reach the table, so the host collects the rows that it sends.
     rows = rows_of(weight_access.host_values(table, weight), ids.cpu(), wraps)
     return rows.to(table.device, non_blocking=True)
+
+
+def _expanded_rows(
+    table: torch.Tensor, memory: CompressedMemory, ids: torch.Tensor, wraps: bool, keeps_address: bool
+) -> torch.Tensor:
+    if not (
+        memory.is_reachable and table.dim() == 2 and table.is_contiguous() and table.dtype == torch.bfloat16
+    ):
+        return rows_of(weight_access.fetch(table, keeps_address=keeps_address), ids, wraps)
+    count, width = table.shape
+    # torch's own gather checks the ids.
+    starts = rows_of(torch.arange(count, device=table.device)[:, None], ids, wraps).flatten()
+    starts = starts * width + table.storage_offset()
+    rows = [memory.rows(some, width) for some in starts.split(max(_VALUES_AT_ONCE // max(width, BLOCK), 1))]
+    return (rows[0] if len(rows) == 1 else torch.cat(rows)).view(table.dtype).view(*ids.shape, width)
 
 
 def _gathered(stack: torch.Tensor, weight: Weight, ids: torch.Tensor, wraps: bool) -> torch.Tensor:
@@ -74,7 +95,7 @@ def multiply_experts(
         result = op(rows, weight_access.borrow(stack, REPEATED, keeps_address=keeps_address), offsets)
         weight_access.release_weights(stack.device)
         return result
-    weight_access.use(weight, stack.device, keeps_address=keeps_address)
+    weight_access.use(weight, stack.device, keeps_address=keeps_address, only_reads=True)
     offsets, by_place, results = offsets.contiguous(), _empty_like(rows), list[torch.Tensor]()
 
     def read(part: Part, found: Found) -> None:
@@ -101,7 +122,7 @@ def fetch_chosen(
     weight = weight_of(stack)
     if weight is None or not _is_grouped_by_its_cache(rows, stack, offsets, weight) or stack.storage_offset():
         return weight_access.fetch(stack, keeps_address=keeps_address)
-    caller = weight_access.use(weight, stack.device, keeps_address=keeps_address)
+    caller = weight_access.use(weight, stack.device, keeps_address=keeps_address, only_reads=True)
     cache = parts.cache_of(weight)
     with cache.pool.lock:
         capture = cache.pool.runtime.driver.capture_id(caller)

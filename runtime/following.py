@@ -10,7 +10,7 @@ from .weights import Budget, Weight
 
 
 def start_call(part: Part, budget: Budget, pool: Pool, input_bytes: int | None = None) -> None:
-    """With the default budget, takes from the other parts what this one's activations may need."""
+    """Takes from the other parts what this one's activations may need."""
     if (activations := budget.residency.activations) is None or not budget.residency.room:
         return
     window = pool.last_window

@@ -33,6 +33,13 @@ class HostMemory:
         with torch.inference_mode(False):
             self.bytes = torch.frombuffer(pages, dtype=torch.uint8, count=nbytes)
         self.is_pinned = False
+        # That of the weight's CUDA storage. If kernels cannot reach it, this is only a name.
+        self.address = self.bytes.data_ptr()
+        # If the weight is compressed, the CUDA tensor that holds its bytes so.
+        self.payload: torch.Tensor | None = None
+        self.is_in_graphs = False
+        # What must live as long as it does.
+        self.needs: Any = None
         # None if kernels cannot reach it.
         self.device_address: int | None = None
         # Those that may still have work queued on it, from the tensor that had it before.
@@ -52,6 +59,13 @@ class HostMemory:
     def fill(self, source: torch.Tensor) -> None:
         """Gives new memory the bytes of a CPU tensor."""
         self.bytes.copy_(source)
+
+    def copy_to(self, other: "HostMemory") -> None:
+        other.fill(self.bytes)
+
+    def on_the_cpu(self, start: int, stop: int) -> torch.Tensor:
+        """These bytes, which may be the memory itself."""
+        return self.bytes[start:stop]
 
     def upload(self, pieces: Sequence[Piece]) -> None:
         """Queues the copies on the current stream."""
@@ -77,17 +91,20 @@ class Pins:
         self._is_paused = False
         self._lock = threading.RLock()
 
-    def new_memory(self, nbytes: int, device: torch.device, limit: int) -> HostMemory | None:
+    def new_memory(
+        self, nbytes: int, device: torch.device, limit: int, pages: Any = None
+    ) -> HostMemory | None:
         """Pinned memory, mapped if CUDA allows, until it is dropped. None if the limit or CUDA refuses."""
         with self._lock:
             self._unpin_dropped()
             if self.nbytes + whole_pages(nbytes) > limit:
                 return None
-            memory = HostMemory(nbytes)
+            memory = HostMemory(nbytes, pages)
             if not self._driver.pin(memory.bytes, memory.page_bytes, device):
                 return None
             self.nbytes += memory.page_bytes
         memory.is_pinned, memory.device_address = True, self._driver.device_address(memory.bytes, device)
+        memory.address = memory.device_address or memory.address
         drop = weakref.finalize(memory, self._drop, memory.bytes, memory.page_bytes, device, os.getpid())
         drop.atexit = False
         return memory

@@ -109,9 +109,7 @@ class Pool:
         return self.storage_over(self.runtime.new_memory(nbytes, self.device, may_pin=may_pin), budget)
 
     def storage_over(self, memory: HostMemory, budget: Budget) -> tuple[torch.UntypedStorage, Weight]:
-        # Without a mapping this is only a name for the memory: kernels get copies.
-        address = memory.device_address or memory.bytes.data_ptr()
-        storage = self.runtime.driver.storage_at(address, memory.nbytes, self.device)
+        storage = self.runtime.driver.storage_at(memory.address, memory.nbytes, self.device)
         return storage, Weight(storage, budget, memory)
 
 
@@ -122,8 +120,8 @@ class Runtime:
         self._ring: Callable[[], Ring | None] = lambda: None
         self.pools: dict[torch.device, Pool] = {}
         self._default_pin_limit: int | None = None
-        # Of the weights whose cache a CUDA graph uses. Inductor replays it for any weight at that address.
-        self.addresses_in_graphs: set[int | None] = set()
+        # Of weights whose cache or payload a CUDA graph uses. Inductor replays it for any at that address.
+        self.addresses_in_graphs: set[int] = set()
 
     def measure_host(self, about_to_be_freed: int = 0) -> int:
         """Sets the default limit on pinned memory from what the machine has available now, and gives it."""
@@ -140,10 +138,14 @@ class Runtime:
         """It is pinned if the limit and CUDA allow, and else on disk."""
         passed_over: list[HostMemory] = []
         while may_pin and (memory := self._pinned(nbytes, device)):
-            if memory.device_address not in self.addresses_in_graphs - {None}:
+            if memory.address not in self.addresses_in_graphs:
                 return memory
             passed_over.append(memory)
         return DiskMemory(nbytes, self.disk, self.ring(device))
+
+    def new_memory_in(self, pages: memoryview, nbytes: int, device: torch.device) -> HostMemory:
+        """Pins these unused pages, or else takes others on disk."""
+        return self._pinned(nbytes, device, pages) or self.new_memory(nbytes, device, may_pin=False)
 
     def ring(self, device: torch.device) -> Ring | None:
         """That through which memory on disk is uploaded. None if it cannot be pinned."""
@@ -156,13 +158,15 @@ class Runtime:
     def pinned_ring_bytes(self) -> int:
         return ring.nbytes if (ring := self._ring()) else 0
 
-    def _pinned(self, nbytes: int, device: torch.device) -> HostMemory | None:
+    def _pinned(
+        self, nbytes: int, device: torch.device, pages: memoryview | None = None
+    ) -> HostMemory | None:
         limit = self.pin_limit
         if self.pins.nbytes + whole_pages(nbytes) > limit:
             for budget in self._budgets():
                 for memories in budget.spare.values():
                     memories[:] = [memory for memory in memories if not memory.is_pinned]
-        return self.pins.new_memory(nbytes, device, limit)
+        return self.pins.new_memory(nbytes, device, limit, pages)
 
     def _budgets(self) -> list[Budget]:
         return [budget for pool in list(self.pools.values()) for budget in pool.budgets]

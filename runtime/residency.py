@@ -44,7 +44,7 @@ class Residency:
         self.parts: weakref.WeakKeyDictionary[Any, Part] = weakref.WeakKeyDictionary()
         # For retained uploads and the window together. 0 if placement has fixed which weights are resident.
         self.room = 0
-        # None if the user has given the budget, and so has left the activations their room.
+        # None until the room first follows the work.
         self.activations: ActivationRoom | None = None
         # The plan for the running part: the numbers of the weights to retain, and the window for the rest.
         self.wanted: frozenset[int] = frozenset()

@@ -7,6 +7,8 @@ import torch
 from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
 
 from . import following
+from .compression.converting import make_plain
+from .compression.memory import CompressedMemory
 from .experts import parts
 from .pool import pool_of
 from .streams import current, is_capturing
@@ -25,12 +27,20 @@ _ALIGNMENT = 16
 
 
 def use(
-    weight: Weight, device: torch.device, *, keeps_address: bool = True, scales_it: bool = False
+    weight: Weight,
+    device: torch.device,
+    *,
+    keeps_address: bool = True,
+    scales_it: bool = False,
+    only_reads: bool = False,
 ) -> torch.Stream:
     """Notes that the current stream is about to use the weight where it lies, and gives that stream.
 
-    With `scales_it`, the weight's `scaling` stays unapplied, and is the caller's concern.
+    With `scales_it`, the weight's `scaling` stays unapplied, and is the caller's concern. A compressed weight
+    is made plain, unless the caller `only_reads` it, through uploads.
     """
+    if not only_reads and isinstance(weight.host, CompressedMemory):
+        make_plain(weight, device)
     caller = torch.accelerator.current_stream(device.index)
     if is_capturing(device):
         if weight.host and not weight.host.is_pinned:
@@ -66,6 +76,9 @@ def _settle_outside_the_capture(weight: Weight, device: torch.device) -> None:
     pool = pool_of(device)
     pool.has_captured = True
     weight.note_graph()
+    if isinstance(weight.host, CompressedMemory):
+        weight.host.is_in_graphs = True
+        pool.runtime.addresses_in_graphs.add(weight.host.address)
     if weight.landing is not None:
         with pool.runtime.driver.exempt_from_captures(), current(pool.own_stream("settling")):
             use(weight, device).synchronize()
@@ -77,10 +90,14 @@ def for_reading(
 ) -> torch.Tensor:
     """The tensor itself, or an upload of it if that is quicker or the only way. It is only for reading."""
     device = tensor.device
-    caller = use(weight, device, keeps_address=keeps_address)
+    caller = use(weight, device, keeps_address=keeps_address, only_reads=access != UNKNOWN)
     pool = pool_of(device)
     if not keeps_address:
         weight.note_graph()
+    if isinstance(weight.host, CompressedMemory) and weight.host.is_expanded_by_its_reader and tensor.numel():
+        weight.is_read_by_a_matmul |= access == REPEATED
+        if (span := _expanded(weight, weight.host, *_span(tensor), keeps_address)) is not None:
+            return _laid_out_as(tensor, span)
     if weight.part and (weight.host is None or access in (REPEATED, ONCE)):
         with pool.lock:
             following.note_read(weight, pool)
@@ -104,6 +121,18 @@ def for_reading(
         if weight.cache and not capture:
             return _laid_out_as(tensor, parts.uploaded(weight, start, stop))
         return _laid_out_as(tensor, window.upload(weight, start, stop, capture, retains))
+
+
+def _expanded(
+    weight: Weight, memory: CompressedMemory, start: int, stop: int, keeps_address: bool
+) -> torch.Tensor | None:
+    """These bytes, expanded on the current stream. None for a part that had better travel alone."""
+    payload = weight.payload
+    assert payload
+    if 2 * (stop - start) > weight.nbytes:
+        stored = for_reading(memory.payload, payload, REPEATED, keeps_address=keeps_address)
+        return memory.expanded(stored)[start:stop]
+    return memory.uploaded(memory.payload.device, start, stop) if payload.host is None else None
 
 
 def release_weights(device: torch.device) -> None:
@@ -136,11 +165,11 @@ def _laid_out_as(tensor: torch.Tensor, span: torch.Tensor) -> torch.Tensor:
 
 def host_values(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
     """The tensor on the CPU, once the current stream is done with it. It may be the weight's own memory."""
-    caller = use(weight, tensor.device)
+    caller = use(weight, tensor.device, only_reads=True)
     if weight.host is None or not tensor.numel():
         return tensor.cpu()
     caller.synchronize()
-    return _laid_out_as(tensor, weight.host.bytes[slice(*_span(tensor))])
+    return _laid_out_as(tensor, weight.host.on_the_cpu(*_span(tensor)))
 
 
 def staged(weight: Weight, device: torch.device) -> torch.Tensor:
@@ -197,7 +226,7 @@ def fetch(weight: torch.Tensor, *for_the_compiler: object, keeps_address: bool =
     """A copy that the caller may keep or overwrite, made on its own stream."""
     if (known := weight_of(weight)) is None or not weight.numel():
         return _clone(weight)
-    use(known, weight.device, keeps_address=keeps_address)
+    use(known, weight.device, keeps_address=keeps_address, only_reads=True)
     if known.host is None:
         return _clone(weight)
     return _laid_out_as(weight, known.host.uploaded(weight.device, *_span(weight)))
@@ -225,8 +254,9 @@ def borrow(
 def store_(weight: torch.Tensor, value: torch.Tensor) -> None:
     if (known := weight_of(weight)) is None:
         weight.copy_(value)
-    elif known.is_addressable:
-        stream = use(known, weight.device)
+        return
+    stream = use(known, weight.device)
+    if known.is_addressable:
         weight.copy_(value)
         known.note_write(stream)
     else:

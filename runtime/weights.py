@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from .compression_choice import Compression
 from .extensions import has_torch_extension
 from .host_memory import HostMemory
 from .residency import Part, Residency
@@ -56,12 +57,18 @@ class Cache(Protocol):
 
     def forget(self, *, for_good: bool = False) -> None: ...
 
+    def follow(self, weight: "Weight") -> None: ...
+
 
 class Budget:
     """The GPU memory that the weights of one or several models may take, and how it is being used."""
 
-    def __init__(self, limit: int, pin_limit: int | None = None, window: int = 0) -> None:
+    def __init__(
+        self, limit: int, pin_limit: int | None = None, window: int = 0, compresses: bool = False
+    ) -> None:
         self.limit, self.pin_limit = limit, pin_limit
+        # None unless its weights may be compressed. And the part of the limit that is for expanding them.
+        self.compression, self.scratch = Compression() if compresses else None, 0
         # The part of the limit that is for uploads, and the most that they have been seen to need at once.
         self.window, self.least_window = window, 0
         # The part that is for gradients on their way and for updates, and the most that one update needs.
@@ -92,7 +99,7 @@ class Budget:
         self.is_in_graphs = False
 
     def __reduce__(self) -> Any:
-        return Budget, (self.limit, self.pin_limit, self.window)
+        return Budget, (self.limit, self.pin_limit, self.window, self.compression is not None)
 
     @property
     def keepers(self) -> list[Any]:
@@ -111,7 +118,7 @@ class Budget:
     @property
     def free_bytes(self) -> int:
         held = self.resident_bytes + self.cache_bytes + self.kept_bytes
-        return self.limit - max(self.window, self.residency.room) - self.workspace - held
+        return self.limit - max(self.window, self.residency.room) - self.workspace - self.scratch - held
 
     @property
     def workspace_share(self) -> int:
@@ -195,6 +202,8 @@ class Weight:
         # False once such code may have kept the address, so that no copy of the weight can be reused.
         self.is_trusted = True
         self.is_read_by_a_matmul = False
+        # The reason for which it must not be compressed, if one has turned up.
+        self.why_plain = ""
         # How many experts it holds, if a read has chosen among them. And the reads of all of it before that.
         self.expert_count = self.whole_reads = 0
         self.cache: Cache | None = None
@@ -210,11 +219,18 @@ class Weight:
     def is_addressable(self) -> bool:
         return self.host is None or self.host.device_address is not None
 
+    @property
+    def payload(self) -> "Weight | None":
+        """That which holds its bytes, if it is compressed."""
+        return None if self.host is None or self.host.payload is None else weight_of(self.host.payload)
+
     def place(self, budget: Budget, name: str) -> None:
         """Counts it as that weight of the budget's model. With no name, it no longer counts as one."""
         if self.host is None:
             self._uncount()
             budget.resident_bytes += self.nbytes if name else 0
+        if payload := self.payload:
+            payload.place(budget, name)
         if self.cache:
             self.budget.caches.discard(self.cache)
             budget.caches.add(self.cache)
@@ -228,8 +244,8 @@ class Weight:
 
     def note_graph(self) -> None:
         self.budget.note_graph()
-        if self.part:
-            self.part.is_in_graphs = True
+        if part := (self.payload or self).part or self.part:
+            part.is_in_graphs = True
 
     def note_write(self, stream: torch.Stream) -> None:
         """For a write that has been queued on the stream."""

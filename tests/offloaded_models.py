@@ -82,7 +82,7 @@ def resident_and_offloaded(model, share=0.5, **options):
 
 
 def bytes_at(model, place):
-    return sum(weight.nbytes for weight in fxpasses.placement(model).weights if weight.place == place)
+    return sum(weight.stored_bytes for weight in fxpasses.placement(model).weights if weight.place == place)
 
 
 def is_in_host_memory(tensor):

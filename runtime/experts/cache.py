@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from fxpasses.runtime.compression.launches import expand_misses
+from fxpasses.runtime.compression.memory import CompressedMemory
 from fxpasses.runtime.placement import cache_table_bytes
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.torch_storages import bytes_of
@@ -27,8 +29,7 @@ class ExpertCache:
     """Each slot belongs to an expert at all times, though it may not have that expert's values yet."""
 
     def __init__(self, weight: Weight, expert_count: int, device: torch.device) -> None:
-        assert weight.host
-        self.host, self.device, self.pool = weight.host, device, pool_of(device)
+        self.device, self.pool = device, pool_of(device)
         self.expert_count, self.expert_bytes = expert_count, weight.nbytes // expert_count
         self.word = next(word for word in _WORDS if self.expert_bytes % word.itemsize == 0)
         # A CUDA graph uses it with no word to the host, so its memory must stay as it is.
@@ -56,7 +57,7 @@ class ExpertCache:
         weight.budget.caches.add(self)
 
     def _make_table(self, weight: Weight) -> None:
-        count, driver = self.expert_count, self.pool.runtime.driver
+        count = self.expert_count
         memory = torch.zeros(cache_table_bytes(count) // 4, dtype=torch.int32, device=self.device)
         totals, scores, entries = memory[: 3 * count + 5].split([4, count, 2 * count + 1])
         entries[-1].fill_(1)
@@ -70,10 +71,16 @@ class ExpertCache:
             totals.view(torch.int64),
             entries if self._mirror is None else on_the_gpu,
         )
+        self.follow(weight)
+
+    def follow(self, weight: Weight) -> None:
+        """Takes the misses from the memory that the weight has now."""
+        assert weight.host
+        self.host = weight.host
         # None if kernels cannot reach it. It has a storage of its own, so that the weight can still move.
         self.source: torch.Tensor | None = None
         if (address := self.host.device_address) is not None:
-            storage = driver.storage_at(address, weight.nbytes, self.device)
+            storage = self.pool.runtime.driver.storage_at(address, weight.nbytes, self.device)
             self.source = self.as_rows(bytes_of(storage, self.device))
 
     @property
@@ -122,7 +129,7 @@ class ExpertCache:
             capture = self.pool.runtime.driver.capture_id(caller)
             if capture and not self.is_captured:
                 self.is_captured = True
-                self.pool.runtime.addresses_in_graphs.add(self.host.device_address)
+                self.pool.runtime.addresses_in_graphs.add(self.host.address)
             if capture and self._last_user and self._last_user[1] == capture:
                 if self._last_user[0] != caller:
                     caller.wait_stream(self._last_user[0])
@@ -183,6 +190,8 @@ class ExpertCache:
         """Brings the misses of these ranks to their places."""
         if self.source is not None:
             return launches.fill(self.source, self.slots, scratch, found, ranks)
+        if isinstance(self.host, CompressedMemory) and self.host.is_reachable:
+            return expand_misses(*self.host.split(self.host.payload), self.slots, scratch, found, ranks)
         # Kernels cannot reach the experts, so the host must wait for the lookup, and send them.
         places, pieces = found.places.tolist(), []
         for expert in found.misses[ranks.start : ranks.stop].tolist():

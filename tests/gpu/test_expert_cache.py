@@ -84,7 +84,7 @@ def test_experts_that_are_not_pinned_have_a_cache_too(read):
     resident, model = pair(read, max_pinned_bytes=0)
     for count in (2, 20, 16 * EXPERTS, 3):
         assert_same(resident, model, torch.randint(EXPERTS, (count,), device="cuda"))
-    assert fxpasses.placement(model).weights[0][2:] == ("disk", True, EXPERTS, 4)
+    assert fxpasses.placement(model).weights[0][2:6] == ("disk", True, EXPERTS, 4)
 
 
 @pytest.mark.parametrize(

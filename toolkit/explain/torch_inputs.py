@@ -79,7 +79,10 @@ def _where_it_is_kept(tensor: torch.Tensor) -> torch.Tensor:
     if not getattr(tensor, "is_offloaded", False):
         return tensor
     weight = weight_of(tensor)
-    return weight.host.bytes if weight and weight.host else tensor.plain  # type: ignore[attr-defined]
+    plain = tensor.plain  # type: ignore[attr-defined]
+    if weight and weight.host and weight.host.payload is not None:
+        weight, plain = weight.payload, weight.host.payload
+    return weight.host.bytes if weight and weight.host else plain
 
 
 def is_resident(value: Any) -> bool:

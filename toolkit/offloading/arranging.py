@@ -3,15 +3,21 @@
 import re
 from typing import Literal, NamedTuple
 
+import torch
 from torch import nn
 
+from fxpasses.analysis.cost.devices import profile_of
+from fxpasses.runtime.activations import ActivationRoom
+from fxpasses.runtime.compression.converting import staging_bytes
+from fxpasses.runtime.compression_choice import Workload
 from fxpasses.runtime.host_memory import whole_pages
 from fxpasses.runtime.placement import Kind, Plan, first_to_fit, plan, plan_by_use, workspace_bytes
-from fxpasses.runtime.pool import Runtime
+from fxpasses.runtime.pool import Pool
 from fxpasses.runtime.read_ahead import ring_bytes
 from fxpasses.runtime.residency import Part
 from fxpasses.runtime.weights import Budget
 
+from .compressing import why_not
 from .inventory import Entry
 from .pipelines import size_of
 
@@ -21,8 +27,15 @@ USUAL_TRAINING, MOST_TRAINING = 3, 7
 _DENOISER = re.compile(r"transformer|unet|controlnet|denoiser", re.IGNORECASE)
 
 
+class Home(NamedTuple):
+    """Where a weight's bytes are, and in which form."""
+
+    place: Place
+    is_compressed: bool = False
+
+
 class Arrangement(NamedTuple):
-    places: dict[Entry, Place]
+    homes: dict[Entry, Home]
     # How many experts each stack's cache holds.
     slots: dict[Entry, int]
 
@@ -40,7 +53,7 @@ def list_parts(budget: Budget, named: dict[nn.Module, str]) -> None:
             part.is_hot = module in denoisers if denoisers else sizes[module] == max(sizes.values())
 
 
-def arrange(entries: list[Entry], budget: Budget, runtime: Runtime) -> Arrangement:
+def arrange(entries: list[Entry], budget: Budget, pool: Pool) -> Arrangement:
     """Also divides the budget, among resident weights, the window, retained uploads and training."""
     owners = {
         id(each): part for top, part in reversed([*budget.residency.parts.items()]) for each in top.modules()
@@ -48,9 +61,17 @@ def arrange(entries: list[Entry], budget: Budget, runtime: Runtime) -> Arrangeme
     for entry in entries:
         entry.part = owners.get(id(entry.slots[0].module))
     limit = budget.limit - _set_aside_for_training(entries, budget)
-    budget.residency.start_over(room := _room_to_follow(entries, budget))
+    pin_room = (
+        pool.runtime.pin_limit - pool.runtime.pins.nbytes + sum(entry.pinned_bytes for entry in entries)
+    )
+    compressed = _choose_compression(entries, limit, pin_room, budget, pool.device)
+    limit -= budget.scratch
+    budget.residency.start_over(room := _room_to_follow(entries, limit, budget))
     retained: set[Entry] = set()
     if room:
+        budget.residency.activations = budget.residency.activations or ActivationRoom(
+            pool.device, pool.runtime.driver
+        )
         hot = [entry for entry in entries if entry.kind is Kind.MATRIX and entry.is_hot]
         chosen = plan([entry.item for entry in hot], room)
         retained = {hot[at] for at in chosen.resident}
@@ -60,10 +81,15 @@ def arrange(entries: list[Entry], budget: Budget, runtime: Runtime) -> Arrangeme
         chosen = _fixed_plan(entries, limit, budget)
     budget.window = chosen.window
     leaving = [entry for at, entry in enumerate(entries) if at not in chosen.resident]
-    pinned = _to_pin(leaving, retained, runtime, sum(entry.pinned_bytes for entry in entries))
-    places: dict[Entry, Place] = dict.fromkeys(entries, "gpu")
-    places.update({entry: "pinned" if entry in pinned else "disk" for entry in leaving})
-    return Arrangement(places, {entries[at]: count for at, count in chosen.slots})
+    sizes = {entry: entry.compressed_bytes if entry in compressed else entry.nbytes for entry in leaving}
+    pinned = _to_pin(sizes, retained, pin_room, pool)
+    homes = {entry: Home("gpu", entry.is_packed) for entry in entries}
+    for entry in leaving:
+        # Kernels cannot take rows from the disk, and the host cannot take them from a compressed table.
+        is_looked_up = any(isinstance(slot.module, nn.Embedding) for slot in entry.slots)
+        is_compressed = entry in compressed and (entry in pinned or not is_looked_up)
+        homes[entry] = Home("pinned" if entry in pinned else "disk", is_compressed)
+    return Arrangement(homes, {entries[at]: count for at, count in chosen.slots})
 
 
 def bytes_in_training(entries: list[Entry], factor: int) -> int:
@@ -84,19 +110,47 @@ def _set_aside_for_training(entries: list[Entry], budget: Budget) -> int:
     return budget.workspace + workspace_bytes(items, [], rest, min(small, budget.limit // 4))
 
 
-def _room_to_follow(entries: list[Entry], budget: Budget) -> int:
+def _choose_compression(
+    entries: list[Entry], limit: int, pin_room: int, budget: Budget, device: torch.device
+) -> set[Entry]:
+    """Gives the weights that are compressed unless resident. Those that it packs are so even then."""
+    budget.scratch = 0
+    if budget.compression is None or sum(entry.nbytes for entry in entries) <= limit:
+        return set()
+    able = [entry for entry in entries if not why_not(entry, budget)]
+    read = [entry for entry in entries if entry.kind is Kind.MATRIX and entry.is_hot]
+    # Beside caches of experts, what every step reads is resident anyway.
+    has_stacks = any(entry.kind is Kind.STACK for entry in entries)
+    choices = [] if has_stacks else [entry for entry in read if entry in able]
+    room = limit - sum(entry.nbytes for entry in entries if entry.kind in (Kind.FIXED, Kind.SMALL))
+    sizes, staging = tuple(entry.nbytes for entry in choices), staging_bytes(budget)
+    workload = Workload(
+        sizes, sum(entry.nbytes for entry in read) - sum(sizes), room - staging, profile_of(device)
+    )
+    # The disk is slower than any expansion.
+    choice = budget.compression.choose(
+        workload, is_final=sum(each.nbytes for each in entries) - limit > pin_room
+    )
+    for at in choice.packed:
+        choices[at].is_packed = True
+    compressed = {each for each in able if each.is_packed or choice.sends_compressed or each not in choices}
+    budget.scratch = workload.scratch_bytes(choice) + staging * any(not each.is_packed for each in compressed)
+    return compressed
+
+
+def _room_to_follow(entries: list[Entry], limit: int, budget: Budget) -> int:
     """The room that is to follow the running part. 0 if some weights are to be resident for good."""
     has_stacks = any(entry.kind is Kind.STACK for entry in entries)
     parts = {entry.part for entry in entries if entry.kind is Kind.MATRIX}
     if len(parts) < 2 or budget.is_training or has_stacks or not budget.sees_all_writes:
         return 0
-    room = budget.limit - sum(entry.nbytes for entry in entries if entry.kind in (Kind.FIXED, Kind.SMALL))
-    is_enough = sum(entry.nbytes for entry in entries if entry.kind is not Kind.TABLE) <= budget.limit
+    room = limit - sum(entry.nbytes for entry in entries if entry.kind in (Kind.FIXED, Kind.SMALL))
+    is_enough = sum(entry.item.nbytes for entry in entries if entry.kind is not Kind.TABLE) <= limit
     return 0 if is_enough or room < _largest_matrix(entries) else room
 
 
 def _largest_matrix(entries: list[Entry]) -> int:
-    return max((entry.nbytes for entry in entries if entry.kind is Kind.MATRIX), default=0)
+    return max((entry.item.nbytes for entry in entries if entry.kind is Kind.MATRIX), default=0)
 
 
 def _fixed_plan(entries: list[Entry], limit: int, budget: Budget) -> Plan:
@@ -108,10 +162,10 @@ def _fixed_plan(entries: list[Entry], limit: int, budget: Budget) -> Plan:
     return plan_by_use(items, [entry.is_hot for entry in entries], limit, least_window)
 
 
-def _to_pin(leaving: list[Entry], retained: set[Entry], runtime: Runtime, pinned_already: int) -> set[Entry]:
+def _to_pin(sizes: dict[Entry, int], retained: set[Entry], room: int, pool: Pool) -> set[Entry]:
     """Those that travel most often. The others lie evenly between them, so disk and link work together."""
-    room = runtime.pin_limit - runtime.pins.nbytes + pinned_already
-    items = [entry.item._replace(nbytes=whole_pages(entry.nbytes)) for entry in leaving]
+    runtime, leaving = pool.runtime, list(sizes)
+    items = [entry.item._replace(nbytes=whole_pages(nbytes)) for entry, nbytes in sizes.items()]
     if sum(item.nbytes for item in items) <= room + runtime.pinned_ring_bytes:
         return set(leaving)
 

@@ -72,7 +72,7 @@ def _saved_storage(weight: Weight, whole: torch.Tensor) -> torch.UntypedStorage:
         # Never our own storage object, whose memory multiprocessing would swap for other memory.
         storage = torch.from_numpy(values.numpy()).untyped_storage()
         weight.saved_as = weakref.ref(storage)
-    elif weight.host is None:
+    elif storage.data_ptr() != values.data_ptr():
         bytes_of(storage, values.device).copy_(values)
     return storage
 

@@ -29,7 +29,7 @@ def _offloaded_class(kind: Any, plain_class: type, quant_type: Any) -> type:
     def as_tensor(self: torch.Tensor) -> torch.Tensor:
         return self.detach()
 
-    def unflatten(inner: dict[str, torch.Tensor], context: bool, *layout: Any) -> torch.Tensor:
+    def unflatten(inner: dict[str, torch.Tensor], context: Any, *layout: Any) -> torch.Tensor:
         tensor = kind.__tensor_unflatten__(inner, context, *layout)
         tensor.__class__ = made
         return tensor

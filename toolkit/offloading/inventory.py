@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fxpasses.analysis.dialect.experts import MOST_EXPERTS
+from fxpasses.runtime.compression_choice import USUAL_SHARE
 from fxpasses.runtime.experts.cache import can_cache_on
 from fxpasses.runtime.placement import Item, Kind, cache_table_bytes
 from fxpasses.runtime.residency import Part
@@ -68,14 +69,27 @@ class Entry:
     # Of a stack.
     expert_count: int = 0
     part: Part | None = None
+    # The plan has it compressed wherever it is, and so counts fewer bytes for it.
+    is_packed: bool = False
 
     @property
     def weight(self) -> Weight | None:
         return None if self.kind is Kind.FIXED else weight_of(self.tensors[0])
 
     @property
+    def stored(self) -> Weight | None:
+        """That which holds its bytes: its payload if it is compressed."""
+        return (weight := self.weight) and (weight.payload or weight)
+
+    @property
+    def compressed_bytes(self) -> int:
+        """For planning. It is mostly the same before and after, so that compressing changes no plan."""
+        payload = self.weight and self.weight.payload
+        return max(int(USUAL_SHARE * self.nbytes), payload.nbytes if payload else 0)
+
+    @property
     def pinned_bytes(self) -> int:
-        host = self.weight and self.weight.host
+        host = self.stored and self.stored.host
         return host.page_bytes if host and host.is_pinned else 0
 
     @property
@@ -92,7 +106,7 @@ class Entry:
 
     @property
     def item(self) -> Item:
-        return Item(self.nbytes, self.kind, self.expert_count)
+        return Item(self.compressed_bytes if self.is_packed else self.nbytes, self.kind, self.expert_count)
 
 
 def entries_of(model: nn.Module, device: torch.device, budget: int, *, with_cpu: bool = False) -> list[Entry]:

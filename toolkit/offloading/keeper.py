@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,6 +15,7 @@ from torch import nn
 from fxpasses.devices import with_index
 from fxpasses.passes.inductor.patches import key_caches_on_our_source
 from fxpasses.runtime import following
+from fxpasses.runtime.compression_choice import Compression
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.residency import Part
 from fxpasses.runtime.streams import is_capturing
@@ -22,6 +24,7 @@ from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, optimizer_state, placing
 from .arranging import list_parts
+from .compressing import tokens_in
 from .inventory import is_ordinary, refuse_sharded, slots_of
 from .operands import values_in
 from .pipelines import entry_points, parts_in, together
@@ -128,6 +131,8 @@ class Keeper:
             self._arrive()
         if torch.compiler.is_dynamo_compiling():
             return self.place_if_changed(torch.is_grad_enabled())
+        if self.budget.compression:
+            self._note_size_of_call(self.budget.compression, module, tokens_in(args, kwargs))
         # A part that the whole model has called need not look again, which would hold up the first upload.
         if module is self.model or not self._has_just_checked:
             self.place_if_changed(torch.is_grad_enabled())
@@ -142,10 +147,18 @@ class Keeper:
         for owner, name in self._stacks:
             _look_for_a_write(getattr(owner(), name, None))
 
+    def _note_size_of_call(self, compression: Compression, module: nn.Module, tokens: int) -> None:
+        parts = self.budget.residency.parts
+        is_the_work = module in parts and parts[module].is_hot if parts else module is self.model
+        if is_the_work and compression.wants_a_change(tokens):
+            start, self.budget.is_outdated = time.monotonic(), True
+            self.place_if_changed()
+            compression.change_seconds = time.monotonic() - start
+
     def after_loading(self, model: nn.Module, incompatible_keys: Any) -> None:
         """With `assign=True`, the CPU tensors that an offloaded model has saved become its weights."""
         parts = _parts_of_model(model)
-        was_offloaded = self._marks is not None and self.budget.window
+        was_offloaded = self._marks is not None and (self.budget.window or self.budget.scratch)
         if was_offloaded and any(part.is_cpu for part in parts):
             self.awaits_arrival = True
             if any(part.is_cuda for part in parts):

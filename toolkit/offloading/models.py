@@ -9,7 +9,7 @@ from torch import nn
 
 from fxpasses.devices import device_named, with_index
 from fxpasses.passes.infra.options import byte_count, share_in
-from fxpasses.runtime.activations import ActivationRoom
+from fxpasses.runtime.compression_choice import Compression
 from fxpasses.runtime.memory_limits import available_memory, total_memory
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.weights import Budget, weight_of
@@ -32,6 +32,7 @@ def offload(
     max_pinned_bytes: int | float | str | None = None,
     device: torch.device | str | int = "cuda",
     checkpoint: Checkpoint | None = None,
+    compress: bool = False,
 ) -> Model:
     """Does what `model.to(device)` does, but keeps the weights that pass a budget in host memory.
 
@@ -47,15 +48,18 @@ def offload(
         device: The GPU to run on.
         checkpoint: A safetensors file, or a folder of them, from which to fill a model that was built on the
             meta device. For a pipeline, the folder that holds each part's. For a list, one for each member.
+        compress: Whether to keep bfloat16 weights that are not trained at 71% of their size, with no loss.
     """
     models = models_in(model, "offload")
     _refuse_what_cannot_move(together(models.items()))
     pin_limit = _bytes_or_share(max_pinned_bytes, "max_pinned_bytes", total_memory)
+    if not isinstance(compress, int):
+        raise TypeError(f"compress must be True or False, not {compress!r}")
     gpu = _gpu_named(device)
     limit = _bytes_or_share(max_weight_bytes, "max_weight_bytes", lambda: torch.cuda.mem_get_info(gpu)[1])
     _collect_dropped_models(together(models.items()), gpu, has_no_budget=limit is None)
     with filled_from(checkpoint, model, gpu, pin_limit):
-        _offload(models, limit, pin_limit, gpu, is_filled=checkpoint is not None)
+        _offload(models, limit, pin_limit, gpu, compress, is_filled=checkpoint is not None)
     tell_of_device(model, gpu)
     return model
 
@@ -69,7 +73,12 @@ def _collect_dropped_models(model: nn.Module, gpu: torch.device, *, has_no_budge
 
 
 def _offload(
-    models: dict[str, nn.Module], limit: int | None, pin_limit: int | None, gpu: torch.device, is_filled: bool
+    models: dict[str, nn.Module],
+    limit: int | None,
+    pin_limit: int | None,
+    gpu: torch.device,
+    compress: bool,
+    is_filled: bool,
 ) -> None:
     whole, pool = together(models.items()), pool_of(gpu)
     _refuse_meta(whole)
@@ -90,10 +99,10 @@ def _offload(
             nn.Module.cpu(model)
         Keeper.detach(model)
     budget = shared if shared and shared.keepers else Budget(size)
-    before = budget.limit, budget.pin_limit
+    before = budget.limit, budget.pin_limit, budget.compression
+    budget.compression = budget.compression or (Compression() if compress else None)
     budget.limit, budget.pin_limit = size, budget.pin_limit if pin_limit is None else pin_limit
     if limit is None and budget is not shared:
-        budget.residency.activations = ActivationRoom(gpu, pool.runtime.driver)
         pool.default_budget = weakref.ref(budget)
     keepers = [Keeper(model, budget, gpu, name=name) for name, model in models.items()]
     try:
@@ -105,7 +114,7 @@ def _offload(
         if budget.is_tight:
             optimizer_state.watch_those_made_before(OffloadedTensor)
     except BaseException:
-        budget.limit, budget.pin_limit = before
+        budget.limit, budget.pin_limit, budget.compression = before
         for name, model in models.items():
             if model in earlier and gpu in devices:
                 (keeper := Keeper(model, earlier[model], gpu, name=name)).attach(model)
@@ -186,7 +195,8 @@ def _bytes_or_share(value: Any, name: str, whole: Any) -> int | None:
 
 def _bytes_on(gpu: torch.device, model: nn.Module) -> int:
     """What the model takes of the GPU's own memory."""
-    return sum(each.nbytes for each in entries_of(model, gpu, 0) if not (each.weight and each.weight.host))
+    kept = (entry.stored or entry for entry in entries_of(model, gpu, 0))
+    return sum(each.nbytes for each in kept if not getattr(each, "host", None))
 
 
 def _refuse_what_cannot_move(model: nn.Module) -> None:

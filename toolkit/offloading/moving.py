@@ -112,7 +112,7 @@ def _do_fences_hold(device: torch.device) -> bool:
 def move(weight: Weight, holders: list[torch.Tensor], kind: type, *, may_pin: bool = True) -> Weight:
     """Moves it to the side where it is not, and gives what it is there."""
     device = holders[0].device
-    stream = weight_access.use(weight, device)
+    stream = weight_access.use(weight, device, only_reads=True)
     source = bytes_of(storage_of(holders[0]), device)
     is_of_this_stream = weight.streams is not None and weight.streams.keys() == {stream.stream_id}
     if not is_of_this_stream:
@@ -136,13 +136,13 @@ def move(weight: Weight, holders: list[torch.Tensor], kind: type, *, may_pin: bo
 
 
 def move_within_the_host(weight: Weight, holders: list[torch.Tensor], kind: type, *, may_pin: bool) -> Weight:
-    """From the disk to pinned memory, or back."""
+    """To plain memory that is pinned or on disk, from any other of the host's."""
     assert weight.host
     pool = pool_of(device := holders[0].device)
-    weight_access.use(weight, device)
+    weight_access.use(weight, device, only_reads=True)
     torch.accelerator.synchronize(device.index)
     memory = pool.runtime.new_memory(weight.nbytes, device, may_pin=may_pin)
-    memory.fill(weight.host.bytes)
+    weight.host.copy_to(memory)
     return rebind(weight, holders, kind, pool.storage_over(memory, weight.budget)[0])
 
 
@@ -150,7 +150,7 @@ def rebind(weight: Weight, holders: list[torch.Tensor], kind: type, storage: tor
     """Makes the holders views of another storage, which has the weight's values. Gives that one's weight."""
     moved = weight_in(storage)
     assert moved
-    moved.is_read_by_a_matmul = weight.is_read_by_a_matmul
+    moved.is_read_by_a_matmul, moved.why_plain = weight.is_read_by_a_matmul, weight.why_plain
     moved.expert_count, moved.whole_reads = weight.expert_count, weight.whole_reads
     for tensor in holders:
         with making_data_for(tensor):

@@ -10,15 +10,18 @@ import torch
 from torch import nn
 from torch.hub import tqdm
 
+from fxpasses.runtime.compression.converting import USED_OTHERWISE
+from fxpasses.runtime.compression.memory import CompressedMemory
 from fxpasses.runtime.experts.cache import ExpertCache
 from fxpasses.runtime.host_memory import HostMemory, whole_pages
 from fxpasses.runtime.placement import Kind
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.read_ahead import DiskMemory
+from fxpasses.runtime.torch_storages import bytes_of
 from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
 
-from . import gradients, moving
-from .arranging import MOST_TRAINING, USUAL_TRAINING, Place, arrange, bytes_in_training
+from . import compressing, gradients, moving
+from .arranging import MOST_TRAINING, USUAL_TRAINING, Home, Place, arrange, bytes_in_training
 from .inventory import Entry, entries_of
 from .torch_identity import can_change_class, change_class, is_offloaded, making_data_for, plain_alias
 from .torch_subclasses import with_parts_mapped
@@ -29,8 +32,11 @@ _LONG_WORK_BYTES = 2**30
 # Each frees the memory that a later one takes.
 _ORDER_OF_MOVES: list[tuple[Place, Place]] = [
     ("pinned", "disk"),
+    ("disk", "disk"),
+    ("pinned", "pinned"),
     ("gpu", "disk"),
     ("gpu", "pinned"),
+    ("gpu", "gpu"),
     ("pinned", "gpu"),
     ("disk", "gpu"),
     ("disk", "pinned"),
@@ -41,7 +47,7 @@ class Placed(NamedTuple):
     # Those that stay on the GPU only since they cannot move.
     stuck: list[Entry]
     # Where the weights that are still on the CPU are to go.
-    awaited: dict[Entry, Place]
+    awaited: dict[Entry, Home]
 
 
 @contextmanager
@@ -54,42 +60,47 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def _carrying(places: dict[Entry, Place], device: torch.device) -> Iterator[Callable[[int], None]]:
+def _carrying(homes: dict[Entry, Home], device: torch.device) -> Iterator[Callable[[int], None]]:
     """Takes the disk's room and the ring before anything moves, and shows the progress."""
-    runtime, total = pool_of(device).runtime, sum(entry.nbytes for entry in places)
-    new = (each for each, at in places.items() if at == "disk" and not moving.parked_memory(each.tensors[0]))
-    ring = runtime.ring(device) if "disk" in places.values() else None
-    with runtime.disk.reserved(sum(whole_pages(entry.nbytes) for entry in new)), _progress(total) as advance:
+    runtime, total = pool_of(device).runtime, sum(entry.nbytes for entry in homes)
+    to_disk = [_bytes_to_write(entry, home) for entry, home in homes.items() if home.place == "disk"]
+    ring = runtime.ring(device) if to_disk else None
+    with runtime.disk.reserved(sum(map(whole_pages, to_disk))), _progress(total) as advance:
         yield advance
     del ring
 
 
+def _bytes_to_write(entry: Entry, home: Home) -> int:
+    if home.is_compressed:
+        return entry.compressed_bytes
+    return 0 if moving.parked_memory(entry.tensors[0]) else entry.nbytes
+
+
 @contextmanager
 def arrivals(
-    awaited: dict[Entry, Place], device: torch.device, budget: Budget
+    awaited: dict[Entry, Home], device: torch.device, budget: Budget
 ) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     """For a move from the CPU: gives a function that takes each weight with no room to host memory.
 
     It leaves the others as they are. `awaited` is emptied, so that each original is freed once it is copied.
     """
-    places = {entry: at for entry, at in awaited.items() if at != "gpu"}
+    homes = {entry: home for entry, home in awaited.items() if home != Home("gpu")}
     # With the address, since the id of a tensor that has been freed may be another's by now.
-    may_pin = {
-        _key(tensor): at == "pinned"
-        for entry, at in places.items()
-        for tensor in (entry.tensors[0], entry.tensors[0].grad)
-        if tensor is not None
+    by_key = {_key(entry.tensors[0]): home for entry, home in homes.items()}
+    by_key |= {
+        _key(gradient): Home(home.place)
+        for entry, home in homes.items()
+        if (gradient := entry.tensors[0].grad) is not None and home.place != "gpu"
     }
-    with _carrying(places, device) as advance:
-        places.clear()
+    with _carrying(homes, device) as advance:
+        homes.clear()
         awaited.clear()
 
         def arrive(part: torch.Tensor) -> torch.Tensor:
-            if not part.is_cpu or (key := _key(part)) not in may_pin:
+            if not part.is_cpu or (home := by_key.get(_key(part))) is None:
                 return part
             with making_data_for(part):
-                plain = moving.copied_to_the_host(plain_alias(part), device, budget, may_pin=may_pin[key])
-                arrived = OffloadedTensor.over(plain)
+                arrived = OffloadedTensor.over(_arrived(plain_alias(part), home, device, budget))
             advance(part.nbytes)
             return arrived
 
@@ -100,6 +111,18 @@ def arrivals(
             return with_parts_mapped(tensor, arrive, lambda part: part.to(device))
 
         yield arrive_whole
+
+
+def _arrived(tensor: torch.Tensor, home: Home, device: torch.device, budget: Budget) -> torch.Tensor:
+    if (
+        home.is_compressed
+        and (made := compressing.compressed_from_the_cpu(tensor, device, budget, home.place)) is not None
+    ):
+        return made
+    plain = moving.copied_to_the_host(tensor, device, budget, may_pin=home.place != "disk")
+    if home.is_compressed and (weight := weight_of(plain)):
+        weight.why_plain = compressing.WOULD_NOT_SHRINK
+    return plain
 
 
 def _key(tensor: torch.Tensor) -> tuple[int, int]:
@@ -131,7 +154,7 @@ def place(
     stuck = _count_in(present, budget, bytes_in_training(entries, MOST_TRAINING * budget.is_training))
     if arriving:
         pool.runtime.measure_host(about_to_be_freed=sum(map(_bytes_in_ram, entries)))
-    places, slots = arrange(entries, budget, pool.runtime)
+    homes, slots = arrange(entries, budget, pool)
     pool.reset_uploads()
     movable = [entry for entry in present if entry.kind is not Kind.FIXED]
     slots = {entry: count for entry, count in slots.items() if entry.tensors[0].is_cuda}
@@ -139,15 +162,17 @@ def place(
     # Moving between the disk and pinned memory is slow, and only worth it for another division of the work.
     hot_parts = [part for part in budget.residency.parts.values() if part.is_hot]
     is_redivided, budget.residency.placed_as_hot = hot_parts != budget.residency.placed_as_hot, hot_parts
-    _move({entry: places[entry] for entry in movable}, device, budget, takes_over or is_redivided)
+    budget.is_outdated = False
+    _move({entry: homes[entry] for entry in movable}, device, budget, takes_over or is_redivided)
     _make_caches(slots, device)
-    _tell_the_parts(movable, budget)
+    _tell_of_the_plan(movable, budget)
     if not arriving:
         _give_classes(entries, movable, budget, has_caches=bool(slots))
-        _note_disk(budget, [host for entry in movable if (host := _weight(entry).host)], device)
+        _note_disk(
+            budget, [host for entry in movable if entry.stored and (host := entry.stored.host)], device
+        )
     budget.spare.clear()
-    budget.is_outdated = False
-    return Placed(stuck, {entry: places[entry] for entry in entries if entry.tensors[0].is_cpu})
+    return Placed(stuck, {entry: homes[entry] for entry in entries if entry.tensors[0].is_cpu})
 
 
 def _count_in(entries: list[Entry], budget: Budget, needed_bytes: int) -> list[Entry]:
@@ -157,6 +182,8 @@ def _count_in(entries: list[Entry], budget: Budget, needed_bytes: int) -> list[E
         if entry.kind is Kind.FIXED:
             continue
         weight = entry.weight or Weight(moving.storage_of(entry.tensors[0]), budget)
+        if weight.budget is not budget and weight.why_plain == USED_OTHERWISE:
+            weight.why_plain = ""
         weight.place(budget, entry.name)
         may_stay = needed_bytes <= budget.limit or weight.host
         if not (may_stay or moving.can_move(weight, moving.holders_of(weight, entry.tensors))):
@@ -172,35 +199,53 @@ def _bytes_in_ram(entry: Entry) -> int:
     return entry.nbytes * is_freed
 
 
-def place_of(weight: Weight | None) -> Place:
-    return "gpu" if weight is None or weight.host is None else "pinned" if weight.host.is_pinned else "disk"
+def home_of(entry: Entry) -> Home:
+    host = entry.stored and entry.stored.host
+    return Home(
+        "gpu" if host is None else "pinned" if host.is_pinned else "disk", entry.stored is not entry.weight
+    )
 
 
-def _move(places: dict[Entry, Place], device: torch.device, budget: Budget, within_the_host: bool) -> None:
-    ways = {entry: (place_of(entry.weight), at) for entry, at in places.items()}
-    moves = {
-        entry: way[1]
-        for way in _ORDER_OF_MOVES
-        if within_the_host or "gpu" in way
-        for entry in places
-        if ways[entry] == way
-    }
+def _move(homes: dict[Entry, Home], device: torch.device, budget: Budget, within_the_host: bool) -> None:
+    ways = {}
+    for entry, new in homes.items():
+        is_of_tiers = (old := home_of(entry)).is_compressed == new.is_compressed and "gpu" not in (
+            old.place,
+            new.place,
+        )
+        if old != new and (within_the_host or not is_of_tiers):
+            ways[entry] = _ORDER_OF_MOVES.index((old.place, new.place))
+    moves = {entry: homes[entry] for entry in sorted(ways, key=ways.__getitem__)}
     with _carrying(moves, device) as advance:
-        for entry, at in moves.items():
+        for entry, home in moves.items():
             holders = moving.holders_of(weight := _weight(entry), entry.tensors)
             if moving.can_move(weight, holders):
-                move = moving.move if "gpu" in ways[entry] else moving.move_within_the_host
-                move(weight, holders, OffloadedTensor, may_pin=at != "disk").place(budget, entry.name)
+                _moved(weight, holders, home).place(budget, entry.name)
             advance(entry.nbytes)
 
 
-def _tell_the_parts(entries: list[Entry], budget: Budget) -> None:
+def _moved(weight: Weight, holders: list[torch.Tensor], home: Home) -> Weight:
+    if home.is_compressed:
+        if moved := compressing.compress(weight, holders, OffloadedTensor, home.place):
+            return moved
+        weight.why_plain, weight.budget.is_outdated = compressing.WOULD_NOT_SHRINK, True
+        if weight.host or home.place == "gpu":
+            return weight
+    move = moving.move_within_the_host if weight.host and home.place != "gpu" else moving.move
+    return move(weight, holders, OffloadedTensor, may_pin=home.place != "disk")
+
+
+def _tell_of_the_plan(entries: list[Entry], budget: Budget) -> None:
+    """Tells each compressed weight who expands it, and each part which uploads it may retain."""
     for part in budget.residency.parts.values():
         part.matrices = {}
     for entry in entries:
+        uploaded = weight = _weight(entry)
+        if isinstance(weight.host, CompressedMemory) and weight.payload:
+            weight.host.is_expanded_by_its_reader = entry.is_packed or weight.payload.host is None
+            uploaded = weight.payload if weight.host.is_expanded_by_its_reader else weight
         if entry.part and entry.kind is Kind.MATRIX:
-            weight = _weight(entry)
-            weight.part, entry.part.matrices[weight.number] = entry.part, weight.nbytes
+            uploaded.part, entry.part.matrices[uploaded.number] = entry.part, uploaded.nbytes
 
 
 def _give_classes(entries: list[Entry], movable: list[Entry], budget: Budget, *, has_caches: bool) -> None:
@@ -227,13 +272,22 @@ def keep_what_is_retained(model: nn.Module, device: torch.device, budget: Budget
     pool_of(device).reset_uploads()
     budget.note_graph()
     for entry in entries_of(model, device, budget.limit):
-        upload = (weight := entry.weight) and retained.get(weight.number)
-        if weight and upload and upload.is_current_for(weight) and weight.is_trusted:
-            holders = moving.holders_of(weight, entry.tensors)
-            if moving.can_move(weight, holders):
-                Weight(upload.storage, budget).place(budget, entry.name)
-                moving.rebind(weight, holders, OffloadedTensor, upload.storage)
+        for weight in {entry.weight, entry.stored}:
+            upload = weight and retained.get(weight.number)
+            if weight and upload and upload.is_current_for(weight) and weight.is_trusted:
+                _settle(entry, upload.storage, is_the_payload=weight is not entry.weight)
     budget.window = min(budget.window, max(budget.window + budget.free_bytes, 0))
+
+
+def _settle(entry: Entry, storage: torch.UntypedStorage, *, is_the_payload: bool) -> None:
+    holders = moving.holders_of(weight := _weight(entry), entry.tensors)
+    if moving.can_move(weight, holders):
+        Weight(storage, weight.budget).place(weight.budget, entry.name)
+        if is_the_payload and isinstance(weight.host, CompressedMemory):
+            weight.host.payload, weight.host.source = bytes_of(storage, holders[0].device), None
+            weight.host.is_pinned = True
+        else:
+            moving.rebind(weight, holders, OffloadedTensor, storage)
 
 
 def _drop_other_caches(entries: list[Entry], slots: dict[Entry, int]) -> None:

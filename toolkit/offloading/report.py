@@ -10,12 +10,14 @@ from fxpasses.analysis.cost.devices import profile_of
 from fxpasses.analysis.cost.profile import DeviceProfile
 from fxpasses.runtime.placement import Kind
 from fxpasses.runtime.pool import pool_of
+from fxpasses.runtime.weights import Budget
 
 from .arranging import Place
+from .compressing import why_not
 from .inventory import Entry, entries_of
 from .keeper import keeper_of
 from .pipelines import models_in, together
-from .placing import place_of
+from .placing import home_of
 
 _PLACES: dict[Place, str] = {"gpu": "on the GPU", "pinned": "pinned", "disk": "on disk"}
 _NAMES_SHOWN = 3
@@ -32,6 +34,14 @@ class PlacedWeight(NamedTuple):
     # Of a stack of experts, of which a step sends only the chosen ones that its cache lacks.
     experts: int = 0
     cached_experts: int = 0
+    # 0 unless it is compressed.
+    compressed_bytes: int = 0
+    # With `compress=True`, the reason for which it is not.
+    why_plain: str = ""
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.compressed_bytes or self.nbytes
 
     @property
     def cached_bytes(self) -> int:
@@ -44,7 +54,8 @@ class Placement:
 
     Attributes:
         weights: Each weight's `name`, `nbytes` and `place`, which is "gpu", "pinned" or "disk".
-            A stack of experts also has `experts` and `cached_experts`.
+            A stack of experts also has `experts` and `cached_experts`. With `compress=True`, each has its
+            `compressed_bytes`, or else `why_plain`.
         max_weight_bytes: The model's budget.
         window_bytes: The part of the budget that holds the uploads in flight.
         link_bytes_per_second: The rate that `step_seconds` assumes.
@@ -78,7 +89,11 @@ class Placement:
     @property
     def step_bytes(self) -> int:
         """What a step uploads if it reads each weight once, and so every expert, as a long prompt does."""
-        return sum(weight.nbytes - weight.cached_bytes for weight in self.weights if weight.is_sent)
+        return sum(
+            (each.nbytes - each.cached_bytes) * each.stored_bytes // each.nbytes
+            for each in self.weights
+            if each.is_sent
+        )
 
     @property
     def step_seconds(self) -> float:
@@ -86,7 +101,7 @@ class Placement:
         return self.step_bytes / self.link_bytes_per_second
 
     def _bytes_at(self, place: Place) -> int:
-        return sum(weight.nbytes for weight in self.weights if weight.place == place)
+        return sum(weight.stored_bytes for weight in self.weights if weight.place == place)
 
     def _summary(self) -> list[tuple[str, str]]:
         rate = f"{self.link_bytes_per_second / 1e9:.0f} GB/s"
@@ -114,6 +129,19 @@ class Placement:
             misses = f". {sent:.0%} of the chosen ones have crossed the link" * bool(self.chosen_bytes)
             lines.append(
                 ("Experts", f"{_size(self.cache_bytes)} cached, which is {share:.0%} of them{misses}")
+            )
+        if compressed := [weight for weight in self.weights if weight.compressed_bytes]:
+            before, after = (
+                sum(getattr(each, size) for each in compressed) for size in ("nbytes", "compressed_bytes")
+            )
+            lines.append(("Compressed", f"{_size(before)} to {_size(after)}, which is {after / before:.1%}"))
+        for reason in dict.fromkeys(weight.why_plain for weight in self.weights if weight.why_plain):
+            plain = [weight for weight in self.weights if weight.why_plain == reason]
+            lines.append(
+                (
+                    "Not compressed",
+                    f"{_size(sum(each.nbytes for each in plain))}, such as {plain[0].name}: {reason}",
+                )
             )
         for reader, counts in self.reads_in_place.items():
             more = f" and {len(counts) - _NAMES_SHOWN} more" * (len(counts) > _NAMES_SHOWN)
@@ -181,9 +209,17 @@ def placement(model: Any, profile: DeviceProfile | str | os.PathLike[str] | None
     counts = [cache.counted_bytes() for budget in budgets for cache in budget.caches]
     entries, window = entries_of(whole, device, budgets[0].limit), pool_of(device).last_window
     numbers = {number for budget in budgets if window for number in window.retained(budget)}
-    retained = [entry for entry in entries if entry.weight and entry.weight.number in numbers]
+    retained = {
+        entry: nbytes
+        for entry in entries
+        if (
+            nbytes := sum(
+                each.nbytes for each in {entry.weight, entry.stored} if each and each.number in numbers
+            )
+        )
+    }
     return Placement(
-        tuple(_placed(entry, entry in retained) for entry in entries),
+        tuple(_placed(entry, entry in retained, budgets[0]) for entry in entries),
         sum(budget.limit for budget in budgets),
         sum(budget.window for budget in budgets),
         profile.link_bytes_per_second,
@@ -191,16 +227,22 @@ def placement(model: Any, profile: DeviceProfile | str | os.PathLike[str] | None
         sum(chosen for chosen, _ in counts),
         sum(missed for _, missed in counts),
         sum(budget.workspace for budget in budgets),
-        sum(entry.nbytes for entry in retained),
+        sum(retained.values()),
     )
 
 
-def _placed(entry: Entry, is_retained: bool) -> PlacedWeight:
-    place = place_of(entry.weight)
-    if cache := entry.weight and entry.weight.cache:
-        return PlacedWeight(entry.name, entry.nbytes, place, True, cache.expert_count, cache.slot_count)
-    is_sent = place != "gpu" and entry.kind is not Kind.TABLE and not is_retained
-    return PlacedWeight(entry.name, entry.nbytes, place, is_sent)
+def _placed(entry: Entry, is_retained: bool, budget: Budget) -> PlacedWeight:
+    (place, is_compressed), cache = home_of(entry), entry.weight and entry.weight.cache
+    is_sent = place != "gpu" and (bool(cache) or entry.kind is not Kind.TABLE) and not is_retained
+    experts = (cache.expert_count, cache.slot_count) if cache else (0, 0)
+    placed = PlacedWeight(entry.name, entry.nbytes, place, is_sent, *experts)
+    if is_compressed and entry.stored:
+        return placed._replace(compressed_bytes=entry.stored.nbytes)
+    return (
+        placed._replace(why_plain=why_not(entry, budget) or "it would gain no time")
+        if budget.compression
+        else placed
+    )
 
 
 def _size(nbytes: int) -> str:

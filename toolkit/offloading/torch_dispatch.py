@@ -163,11 +163,11 @@ class _Call:
         return operand
 
     def _for_writing(self, plain: torch.Tensor, weight: Weight) -> torch.Tensor:
+        stream = weight_access.use(weight, plain.device)
         if not weight.is_addressable:
             if weight not in self._staged:
                 self._staged[weight] = weight_access.staged(weight, plain.device)
             return view_of(self._staged[weight].untyped_storage(), plain)
-        stream = weight_access.use(weight, plain.device)
         if self._access == UNKNOWN:
             weight.note_unseen_write()
             weight.note_read_in_place(self._facts.name, is_expected=self._facts.name.startswith("c10d"))

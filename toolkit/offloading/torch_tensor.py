@@ -26,6 +26,8 @@ from . import copying, moving, optimizer_state, torch_dispatch, torch_higher_ord
 from .torch_identity import change_class, plain_alias, set_data, track, untrack, unwrapped
 
 _BASE: Any = torch._C.TensorBase
+# Whether a CUDA graph can hold a tensor's uploads, and whether a compiled graph can write to it.
+Traits = tuple[bool, bool]
 # The modules that take an address only to tell tensors apart, or to save them.
 _ONLY_READERS = re.compile(
     r"torch\.(_dynamo|_functorch|_subclasses|fx|serialization)\b|safetensors\b|huggingface_hub\.serialization"
@@ -55,7 +57,7 @@ class OffloadedTensor(torch.Tensor):
         return nn.Parameter(data, requires_grad)
 
     @staticmethod
-    def over(plain: torch.Tensor, can_be_captured: bool = True) -> "OffloadedTensor":
+    def over(plain: torch.Tensor, traits: Traits = (True, True)) -> "OffloadedTensor":
         """Makes one that shares the plain tensor's memory."""
         if type(plain) is torch.Tensor:
             track(self := torch.Tensor._make_subclass(OffloadedTensor, plain))
@@ -64,7 +66,7 @@ class OffloadedTensor(torch.Tensor):
         traced = torch.Tensor._make_wrapper_subclass(
             OffloadedTensor, *layout, dtype=plain.dtype, device=plain.device
         )
-        vars(traced).update(plain=plain, _traced_can_be_captured=can_be_captured)
+        vars(traced).update(plain=plain, _traced_traits=traits)
         return traced
 
     def view_like(self, plain: torch.Tensor) -> "OffloadedTensor":
@@ -72,7 +74,7 @@ class OffloadedTensor(torch.Tensor):
             return self.over(plain)
         # A view is an inference tensor only if its base is one.
         with torch.inference_mode(torch.is_inference_mode_enabled() and self.is_inference()):
-            return self.over(plain, self.can_be_captured)
+            return self.over(plain, self.traits)
 
     @functools.cached_property
     def plain(self) -> torch.Tensor:
@@ -85,27 +87,41 @@ class OffloadedTensor(torch.Tensor):
         """`plain`, with nothing left unfinished on it. A compiled graph gets this, and may write it."""
         plain = self.plain
         if type(plain) is torch.Tensor and (weight := weight_of(plain)) and weight.landing is not None:
-            weight_access.use(weight, plain.device, keeps_address=False)
+            weight_access.use(weight, plain.device, keeps_address=False, only_reads=True)
         return plain
 
     @property
-    def can_be_captured(self) -> bool:
-        """Whether a CUDA graph can hold its uploads, and a compiled one write to it. A model's all agree."""
-        if "_traced_can_be_captured" in vars(self):
-            return vars(self)["_traced_can_be_captured"]
-        weight = weight_of(self)
-        return weight is None or (weight.budget.is_pinned and weight.is_addressable)
+    def traits(self) -> Traits:
+        """What a compiled graph may do with it. A model's weights all agree, so that its blocks share one."""
+        if "_traced_traits" in vars(self):
+            return vars(self)["_traced_traits"]
+        if (weight := weight_of(self)) is None:
+            return True, True
+        budget, is_compressed = weight.budget, weight.payload is not None
+        is_pinned = budget.is_pinned and (weight.is_addressable or is_compressed)
+        may_be_compressed = budget.compression is not None and not (budget.is_training and self.requires_grad)
+        # A CUDA graph copies an input that is no parameter, straight from its address.
+        can_be_captured = is_pinned and (self._is_param or not is_compressed)
+        return can_be_captured, is_pinned and not (is_compressed or (may_be_compressed and bool(weight.name)))
 
-    def __tensor_flatten__(self) -> tuple[list[str], bool]:
-        return ["settled"], self.can_be_captured
+    @property
+    def can_be_captured(self) -> bool:
+        return self.traits[0]
+
+    @property
+    def can_be_written_by_a_graph(self) -> bool:
+        return self.traits[1]
+
+    def __tensor_flatten__(self) -> tuple[list[str], Traits]:
+        return ["settled"], self.traits
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: bool, *layout: Any) -> Any:
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: Traits, *layout: Any) -> Any:
         return OffloadedTensor.over(inner["settled"], context)
 
     def _stable_hash_for_caching(self) -> str:
         layout = self.shape, self.stride(), self.storage_offset()
-        traced_as = self.can_be_captured, is_left_to_tracing()
+        traced_as = self.traits, is_left_to_tracing()
         return f"{layout} {self.dtype} {self.device} {self.requires_grad} {traced_as}"
 
     @classmethod
@@ -170,6 +186,7 @@ class OffloadedTensor(torch.Tensor):
     def expose(self, *, may_keep: bool = True) -> None:
         """Prepares for code that takes its address, and so may read or write it unseen."""
         if (weight := weight_of(self)) is not None:
+            weight_access.use(weight, self.device, only_reads=not may_keep)
             # Savers only compare addresses, and must not need room on the GPU.
             if may_keep and not weight.is_addressable:
                 reason = "the address of an offloaded tensor is needed, which is not in pinned memory"
@@ -178,7 +195,7 @@ class OffloadedTensor(torch.Tensor):
             weight.note_read_in_place("code that took its address", is_expected=True)
 
     def _hand_out(self, weight: Weight, may_keep: bool) -> None:
-        weight_access.use(weight, self.device)
+        weight_access.use(weight, self.device, only_reads=not may_keep)
         weight.note_unseen_write(may_recur=may_keep)
 
     @hidden_from_dynamo
@@ -248,9 +265,8 @@ def watch_data_assignments() -> torch.library.Library:
     @hidden_from_dynamo
     def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
         is_aliased = isinstance(source, OffloadedTensor) and not isinstance(target, OffloadedTensor)
-        if is_aliased and (weight := weight_of(source)):
-            weight_access.use(weight, source.device)
-            weight.note_unseen_write()
+        if is_aliased:
+            source.expose()  # type: ignore[attr-defined]
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
 
     # Only calls with a subclass among their operands have this key.

@@ -61,10 +61,11 @@ def run(
         result = op(*map_values(kind, unwrapped, args), **map_values(kind, unwrapped, kwargs))
         is_of_a_weight = facts.reshapes and isinstance(args[0], kind)
         return return_and_correct_aliasing(op, tuple(args), kwargs, args[0]) if is_of_a_weight else result
-    if not all(tensor.can_be_captured for tensor in written):
+    if not all(tensor.can_be_written_by_a_graph for tensor in written):
         # The graph's own kernels write an input back. Dynamo answers this with a graph break.
         raise Unsupported(
-            "a graph cannot write to offloaded memory that is not pinned: raise max_pinned_bytes"
+            "a graph cannot write to offloaded memory that may be compressed, or is not pinned. "
+            "Leave out compress=True, or raise max_pinned_bytes"
         )
     tensors = values_in(torch.Tensor, (args, kwargs))
     others = [tensor for tensor in tensors if not isinstance(tensor, kind) and tensor.is_cuda]
