@@ -41,24 +41,20 @@ def _both(
     """Compressed over plain, for each figure of `_step`. And the compressed step's time."""
     plain, ours = (_step(make, budget, tokens, way, compress) for compress in (False, True))
     ratios = [mine / theirs for mine, theirs in zip(ours, plain, strict=True)]
-    print(
-        f"  {tokens:>5} tokens in {budget / GIB:.1f} GiB: {ours[1] * 1e3:.1f} ms against {plain[1] * 1e3:.1f}, "
-        f"{1 / ratios[1]:.2f} times as fast, with {ratios[2]:.2f} of the bytes. offload takes {ratios[0]:.2f} as long",
-        flush=True,
-    )
+    times = f"{ours[1] * 1e3:.1f} ms against {plain[1] * 1e3:.1f}, {1 / ratios[1]:.2f} times as fast"
+    others = f"with {ratios[2]:.2f} of the bytes. offload takes {ratios[0]:.2f} as long"
+    print(f"  {tokens:>5} tokens in {budget / GIB:.1f} GiB: {times}, {others}", flush=True)
     return ratios, ours[1]
 
 
 def decode(way: Way, shares: tuple[float, ...] = (0.2, 0.5)) -> bool:
-    """12 layers of Llama 3 8B. With a fifth of their bytes as the budget, little but `lm_head` is resident."""
+    """12 layers of Llama 3 8B. In a fifth of their bytes, little but `lm_head` is resident."""
     has_met, model = True, llama_3_8b("meta")
     for share in shares:
         budget = int(share * weight_bytes(model))
         (offloading, time, nbytes), ours = _both(llama_3_8b, budget, way=way)
-        print(
-            f"  {ours / link_time(bytes_past(budget, model)):.2f} times the bound without compression",
-            flush=True,
-        )
+        bound = link_time(bytes_past(budget, model))
+        print(f"  {ours / bound:.2f} times the bound without compression", flush=True)
         has_met &= 1 / time >= DECODE_TARGET and nbytes <= BYTES_TARGET and offloading <= OFFLOAD_TARGET
     return has_met
 

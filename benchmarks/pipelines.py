@@ -96,7 +96,8 @@ class Outcome(NamedTuple):
     host_bytes: int
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.gpu_bytes / GIB:.1f} GiB of GPU, {self.host_bytes / GIB:.1f} of host"
+        gpu, host = self.gpu_bytes / GIB, self.host_bytes / GIB
+        return f"{self.seconds:.1f} s, {gpu:.1f} GiB of GPU, {host:.1f} of host"
 
 
 def _measured(place: Callable[[Any], Any], is_from_disk: bool) -> Outcome:

@@ -48,6 +48,9 @@ class Workload(NamedTuple):
         >>> len(workload.best(1).packed), workload.best(2**15)
         (100, Choice(packed=frozenset(), sends_compressed=False))
         """
+        if not self.sizes or sum(self.sizes) + self.other_bytes <= self.room:
+            # No matrix need travel, so only a table's rows do.
+            return Choice(sends_compressed=True)
         return min(self._choices(), key=lambda choice: self.seconds(choice, tokens))
 
     def _choices(self) -> Iterator[Choice]:

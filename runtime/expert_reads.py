@@ -54,7 +54,10 @@ def _expanded_rows(
     # torch's own gather checks the ids.
     starts = rows_of(torch.arange(count, device=table.device)[:, None], ids, wraps).flatten()
     starts = starts * width + table.storage_offset()
-    rows = [memory.rows(some, width) for some in starts.split(max(_VALUES_AT_ONCE // max(width, BLOCK), 1))]
+    rows = [
+        memory.rows(some, width, int(table.storage_offset()))
+        for some in starts.split(max(_VALUES_AT_ONCE // max(width, BLOCK), 1))
+    ]
     return (rows[0] if len(rows) == 1 else torch.cat(rows)).view(table.dtype).view(*ids.shape, width)
 
 

@@ -101,8 +101,7 @@ class UploadWindow:
         upload = retained.get(weight.number) or (self._latest and self._latest())
         if not upload or upload.number != weight.number or capture or self._capture:
             return None
-        is_seen = budget.residency.room if upload.is_retained else budget.sees_all_writes
-        if not (is_seen and weight.is_trusted and upload.is_current_for(weight)):
+        if not (budget.sees_all_writes and weight.is_trusted and upload.is_current_for(weight)):
             if upload.is_retained:
                 self._let_go(upload, retained)
             return None
@@ -209,7 +208,12 @@ class UploadWindow:
 
     def _starts_another_pass(self, weight: Weight, offset: int) -> bool:
         """A pass is one backward, or else ends where the reads go to another part or an earlier weight."""
-        if weight.budget.residency.room and weight.part and weight.is_trusted:
+        if (
+            weight.part
+            and weight.budget.residency.room
+            and weight.is_trusted
+            and weight.budget.sees_all_writes
+        ):
             return False
         if weight.turn is None:
             weight.turn = next(ticks)

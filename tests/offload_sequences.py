@@ -15,7 +15,7 @@ from torch import nn
 
 import fxpasses
 
-WIDTH, WORDS, LENGTH = 32, 48, 14
+WIDTH, WORDS, LENGTH = 64, 96, 14
 ACTIONS = []
 
 
@@ -52,12 +52,14 @@ class Model(nn.Module):
 class Side:
     """One of the two models, with what the program keeps beside it."""
 
-    def __init__(self, place):
+    def __init__(self, place, dtype, is_trained, has_another_part):
         torch.manual_seed(0)
-        self.place, self.model, self.kept, self.pending = place, Model(), [], None
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
+        self.model, self.kept, self.pending, self.dtype = Model().to(dtype), [], None, dtype
+        self.others = [Model().to(dtype).eval()] * has_another_part
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01) if is_trained else None
         self.saved = copy.deepcopy(self.model.state_dict())
-        place(self.model, 0.5)
+        self.place = lambda model, share: place([model, *self.others], share)
+        self.place(self.model, 0.5 + 0.3 * has_another_part)
 
     def call(self):
         return self.model(torch.randint(WORDS, (6,)).cuda())
@@ -72,7 +74,7 @@ class Side:
     def renew(self):
         """For a change after which the old optimizer or checkpoint would not suit the model."""
         self.model.zero_grad()
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01, momentum=0.9)
+        self.optimizer = self.optimizer and torch.optim.SGD(self.model.parameters(), 0.01, momentum=0.9)
         self.saved = through_a_file(self.model.state_dict())
 
 
@@ -85,13 +87,22 @@ def through_a_file(value):
 def infer(side, draw):
     with (
         draw.choice([torch.no_grad, torch.inference_mode])(),
-        torch.autocast("cuda", enabled=draw.random() < 0.3),
+        torch.autocast("cuda", enabled=draw.random() < 0.3 and side.dtype == torch.float32),
     ):
         return side.call()
 
 
 @action
+@torch.no_grad()
+def run_the_other_part(side, draw):
+    ids = torch.randint(WORDS, (6,)).cuda()
+    return [other(ids) for other in side.others * draw.choice([1, 5])]
+
+
+@action
 def accumulate(side, draw):
+    if not side.optimizer:
+        return infer(side, draw)
     with torch.autocast("cuda", torch.bfloat16, enabled=draw.random() < 0.3):
         side.pending = side.call().square().mean()
     side.pending.backward()
@@ -99,6 +110,8 @@ def accumulate(side, draw):
 
 @action
 def step(side, draw):
+    if not side.optimizer:
+        return run_the_other_part(side, draw)
     accumulate(side, draw)
     norm = nn.utils.clip_grad_norm_(side.model.parameters(), 1.0)
     side.optimizer.step()
@@ -138,7 +151,7 @@ def write_through_what_was_kept(side, draw):
 
 @action
 def cast(side, draw):
-    side.model.to(draw.choice([torch.float64, torch.float32]))
+    side.model.to(draw.choice([torch.float64, side.dtype]))
     side.renew()
 
 
@@ -161,7 +174,8 @@ def save(side, draw):
 def load(side, draw):
     if draw.random() < 0.5:
         side.model.load_state_dict(side.saved)
-        side.optimizer.load_state_dict(through_a_file(side.optimizer.state_dict()))
+        if side.optimizer:
+            side.optimizer.load_state_dict(through_a_file(side.optimizer.state_dict()))
     else:
         side.model.load_state_dict(
             {name: each.to("cuda", copy=True) for name, each in side.saved.items()}, assign=True
@@ -227,10 +241,17 @@ def first_fault(seed):
     draw, done = random.Random(seed), []
     pin_limit = draw.choice([None, None, None, 0])
 
-    def offload(model, share):
-        fxpasses.offload(model, int(share * sum(weight.nbytes for weight in model.parameters())), pin_limit)
+    compress, is_trained, has_another_part = seed % 3 == 2, seed % 2 == 0, seed % 4 in (1, 2)
 
-    resident, offloaded = Side(lambda model, share: model.to("cuda")), Side(offload)
+    def offload(models, share):
+        budget = int(share * sum(weight.nbytes for weight in models[0].parameters()))
+        fxpasses.offload(models if has_another_part else models[0], budget, pin_limit, compress=compress)
+
+    style = torch.bfloat16 if compress else torch.float32, is_trained, has_another_part
+    resident, offloaded = (
+        Side(lambda models, share: nn.ModuleList(models).cuda(), *style),
+        Side(offload, *style),
+    )
     for chosen in draw.choices(ACTIONS, k=LENGTH):
         done.append(chosen.__name__)
         expected = observed(resident, chosen, step_seed := draw.getrandbits(32))

@@ -97,7 +97,7 @@ def make_plain(weight: Weight, device: torch.device) -> None:
     # A tracer that looks at the weight's storage gets here too.
     with pool.lock, unset_fake_temporarily():
         torch.accelerator.synchronize(device.index)
-        memory = pool.runtime.new_memory_in(old.pages, weight.nbytes, device)
+        memory = pool.runtime.new_memory_in(old.opened_pages(), weight.nbytes, device)
         if old.is_in_graphs and memory.device_address is None:
             raise RuntimeError(
                 f"a CUDA graph reads {name} compressed, and this use needs it plain and pinned: "

@@ -1,6 +1,12 @@
 """The memory of a compressed weight, from which any range of its bytes can be had on the GPU."""
 
+import ctypes
+import functools
+import math
+import mmap
+import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 import torch
@@ -13,6 +19,12 @@ from .codec import BLOCK_BYTES, RECORD_BYTES
 # What the decoder's widest loads and stores need.
 _ALIGNMENT = 16
 _LEAST_DOWNLOAD_BYTES = 2**18
+_NO_ACCESS = 0
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 class CompressedMemory(HostMemory):
@@ -33,6 +45,7 @@ class CompressedMemory(HostMemory):
         """`source` is the host's side of the payload. `starts` tell where each block's exceptions are."""
         super().__init__(nbytes)
         del self.bytes
+        self._protect(_NO_ACCESS)
         self.payload: torch.Tensor = payload
         self.source, self._starts, self._has_triton = source, starts.astype(numpy.int32), has_triton
         self.is_pinned = source is None or source.is_pinned
@@ -40,6 +53,15 @@ class CompressedMemory(HostMemory):
         self._blocks_at_once = max(staging_bytes // BLOCK_BYTES, 1)
         # The window gets the payload, and the reader's stream expands it. Else the copy stream does.
         self.is_expanded_by_its_reader = source is None
+
+    def _protect(self, access: int) -> None:
+        if _libc().mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(self.page_bytes), access):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def opened_pages(self) -> memoryview:
+        """Until now they fault, since a GPU that reaches pageable memory would read zeros there."""
+        self._protect(mmap.PROT_READ | mmap.PROT_WRITE)
+        return self.pages
 
     @property
     def is_reachable(self) -> bool:
@@ -107,11 +129,14 @@ class CompressedMemory(HostMemory):
             part.copy_(self.uploaded(self.payload.device, start + at, start + at + len(part)))
         return target
 
-    def rows(self, starts: torch.Tensor, width: int) -> torch.Tensor:
-        """A row of `width` values from each of `starts`, for which only their blocks are read."""
-        length = -(-(width - numpy.gcd(width, codec.BLOCK)) // codec.BLOCK) + 1
+    def rows(self, starts: torch.Tensor, width: int, offset: int) -> torch.Tensor:
+        """A row of `width` values from each of `starts`, which are `offset` plus multiples of that."""
+        latest_start = codec.BLOCK - math.gcd(width, offset, codec.BLOCK)
+        length = -(-(latest_start + width) // codec.BLOCK)
         with torch.accelerator.device_index(starts.device.index):
-            runs = launches.expand_runs(*self.split(self.payload), starts // codec.BLOCK, int(length))
+            runs = launches.expand_runs(*self.split(self.payload), starts // codec.BLOCK, length)
+        if not latest_start:
+            return runs.view(torch.int16)
         columns = (starts % codec.BLOCK)[:, None] + torch.arange(width, device=starts.device)
         return runs.view(torch.int16).gather(1, columns)
 

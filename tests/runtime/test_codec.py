@@ -50,7 +50,7 @@ def workload(room, sizes=(2**25,) * 128):
 
 
 def test_only_as_much_is_compressed_as_gains_time():
-    assert workload(2**32).best(1) == Choice() == workload(2**30).best(2**15)
+    assert not workload(2**32).best(1).packed and workload(2**30).best(2**15) == Choice()
     assert 0 < len(workload(2**32 * 9 // 10).best(1).packed) <= 64
     for tokens in (1, 1024, 4096, 2**14):
         best = workload(2**31).best(tokens)

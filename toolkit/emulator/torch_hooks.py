@@ -33,7 +33,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     with without_function_modes():
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+        return torch.Tensor.untyped_storage(tensor) if torch._C._has_storage(tensor) else None
 
 
 def is_faking(types: Any) -> bool:

@@ -133,7 +133,9 @@ def _choose_compression(
     )
     for at in choice.packed:
         choices[at].is_packed = True
-    compressed = {each for each in able if each.is_packed or choice.sends_compressed or each not in choices}
+    # Experts wait for the link, and so does a part that runs seldom.
+    sends_all = choice.sends_compressed or has_stacks
+    compressed = {each for each in able if each.is_packed or sends_all or not each.is_hot}
     budget.scratch = workload.scratch_bytes(choice) + staging * any(not each.is_packed for each in compressed)
     return compressed
 

@@ -88,3 +88,18 @@ def test_training_has_no_hazard(gpu):
                 )
     torch.testing.assert_close(*(model.state_dict() for model in models))
     assert gpu.hazards == []
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("max_pinned_bytes", [None, "4MiB"])
+def test_parts_that_take_turns_have_no_hazard(gpu, max_pinned_bytes, compress):
+    models = [layers(8, 512).bfloat16() for _ in range(2)]
+    order, x = [0, 0, 1, 1, 1, 0, 1], torch.randn(1, 512).bfloat16()
+    expected = [models[index](x) for index in order]
+    fxpasses.offload(models, "3MiB", max_pinned_bytes, compress=compress)
+    assert all(
+        torch.equal(models[at](x.cuda()).cpu(), each) for at, each in zip(order, expected, strict=True)
+    )
+    models[1][0][0].weight.zero_()
+    assert torch.equal(models[1][0](x.cuda()), models[1][0][0].bias.tanh()[None])
+    assert gpu.hazards == []
