@@ -87,7 +87,7 @@ def _with_mmgp(budget_in_mib: int, pipeline: Any) -> None:
         "perc_reserved_mem_max": 4,
         "verboseLevel": 0,
     }
-    offload.all(pipeline, budgets=budget_in_mib, **options)
+    offload.all(pipeline, budgets={"*": budget_in_mib}, **options)
 
 
 class Outcome(NamedTuple):
