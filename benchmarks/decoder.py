@@ -24,13 +24,18 @@ GPU = torch.device("cuda", 0)
 _THREADS, _LAUNCHES = 128, 10
 
 
-def compiled(capability: int) -> Any:
-    """As a launch on a whole matrix compiles it."""
-    kinds = ["*i32", "*i16", "*i32", "i32", "i32", "i32", "constexpr", "constexpr"]
-    signature = dict(zip(kernels.expand.arg_names, kinds, strict=True))
+def compiled(capability: int, kernel: Any = kernels.expand, pointers: str = "i32 i16 i32") -> Any:
+    """As a launch on a whole matrix compiles it. `pointers` are the types of its leading arguments."""
     constants = {"YBLOCK": codec.COLUMNS, "XBLOCK": launches.BLOCKS_TO_A_PROGRAM}
-    aligned = {(position,): [["tt.divisibility", 16]] for position in (0, 1, 2, 4)}
-    source = triton.compiler.ASTSource(kernels.expand, signature, constants, aligned)
+    names, kinds = kernel.arg_names, [f"*{kind}" for kind in pointers.split()]
+    signature = dict.fromkeys(names, "i32") | dict(zip(names, kinds, strict=False))
+    signature |= dict.fromkeys(constants, "constexpr")
+    aligned = {
+        (at,): [["tt.divisibility", 16]]
+        for at, name in enumerate(names)
+        if at < len(kinds) or name == "word_count"
+    }
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", capability, 32))
 
 

@@ -9,7 +9,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -115,7 +115,7 @@ class Disk:
     """All of the process's files. They are few, since each takes descriptors."""
 
     def __init__(self) -> None:
-        self._newest: weakref.ref[DiskFile] | None = None
+        self._newest: Callable[[], DiskFile | None] = lambda: None
         # The size of each piece in use, by a number that no other has.
         self._sizes: dict[int, int] = {}
         self._numbers = itertools.count()
@@ -143,7 +143,7 @@ class Disk:
     def take(self, nbytes: int) -> tuple[DiskFile, int, numpy.ndarray]:
         """Gives a file, an offset in it and the mapping of `nbytes` from there, which must be whole pages."""
         with self._lock:
-            file = self._newest and self._newest()
+            file = self._newest()
             if file is None or file.free_bytes < nbytes:
                 file = DiskFile(max(nbytes, self.nbytes))
                 self._newest = weakref.ref(file)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -68,15 +69,18 @@ class Driver:
         """What torch could still allocate there."""
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-        return int(min(free + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(
-            device
-        )
+        allocated, _, reserved = self.allocator_bytes(device)
+        return int(min(free + reserved, allowed)) - allocated
 
     def allocator_bytes(self, device: torch.device) -> tuple[int, int, int]:
         """What torch has allocated now, the peak of that, and what it has reserved."""
         statistics = torch.cuda.memory_stats_as_nested_dict(device)
         allocated, reserved = statistics["allocated_bytes"]["all"], statistics["reserved_bytes"]["all"]
         return allocated["current"], allocated["peak"], reserved["current"]
+
+    def has_graphs(self) -> bool:
+        """Whether the process has a CUDA graph, which may hold the address of any tensor. It is slow."""
+        return any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
 
     def can_launch_triton(self) -> bool:
         return True

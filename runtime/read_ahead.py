@@ -45,7 +45,8 @@ class DiskMemory(HostMemory):
     def __init__(self, nbytes: int, disk: Disk, ring: "Ring | None") -> None:
         self.file, self.offset, pages = disk.take(whole_pages(nbytes))
         super().__init__(nbytes, pages)
-        self.ring, self.number = None, next(_numbers)
+        self.ring: Ring | None = None
+        self.number = next(_numbers)
         # Gives the one that was uploaded after it.
         self.successor: Callable[[], DiskMemory | None] = lambda: None
         self.join(ring)

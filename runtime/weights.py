@@ -229,6 +229,7 @@ class Weight:
         if self.host is None:
             self._uncount()
             budget.resident_bytes += self.nbytes if name else 0
+        budget.is_in_graphs |= self.budget.is_in_graphs
         if payload := self.payload:
             payload.place(budget, name)
         if self.cache:

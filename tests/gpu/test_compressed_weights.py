@@ -308,3 +308,15 @@ def test_a_cuda_graph_keeps_the_compressed_uploads_that_were_retained():
     models[1](x)
     assert uploaded_by(graph.replay) < weight_bytes(resident) / 3
     assert_same(y, resident(x))
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_a_real_checkpoint_keeps_under_72_percent_and_gives_the_same_bits():
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    layers_kept = transformers.AutoModel.from_pretrained(name, num_hidden_layers=3)
+    resident, model = resident_and_offloaded(layers_kept, 0.1, compress=True)
+    ids = torch.tensor([[504, 3575, 282, 4649, 314]], device="cuda")
+    with torch.no_grad():
+        assert_same(model(ids).last_hidden_state, resident(ids).last_hidden_state)
+    assert bytes_at(model, "gpu") + bytes_at(model, "pinned") < 0.72 * weight_bytes(model)

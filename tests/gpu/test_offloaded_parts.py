@@ -203,7 +203,8 @@ def card_of(monkeypatch):
     return limit
 
 
-def test_models_offloaded_apart_with_no_budget_share_the_card(card_of):
+def test_models_offloaded_apart_with_no_budget_share_the_card(card_of, monkeypatch):
+    monkeypatch.setattr(Driver, "has_graphs", lambda self: False)  # other tests may have left some
     resident, models = parts()
     x, before = batch(), card_of(20 * MATRIX)
     assert bytes_at(fxpasses.offload(models[0]), "pinned") == 0
@@ -216,6 +217,18 @@ def test_models_offloaded_apart_with_no_budget_share_the_card(card_of):
     del models[1:]
     gc.collect()
     assert bytes_at(models[0], "pinned") == 0
+
+
+def test_a_later_model_does_not_move_one_that_a_cuda_graph_uses(card_of):
+    resident, models = parts(2)
+    x, graph, _ = batch(), torch.cuda.CUDAGraph(), card_of(24 * MATRIX)
+    fxpasses.offload(models[0])
+    with torch.cuda.graph(graph):
+        y = models[0](x)
+    torch.testing.assert_close(fxpasses.offload(models[1])(x), resident[1](x))
+    graph.replay()
+    torch.testing.assert_close(y, resident[0](x))
+    assert bytes_at(models[0], "gpu") == PART > bytes_at(models[1], "gpu")
 
 
 class Decoder(nn.Module):

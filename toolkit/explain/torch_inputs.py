@@ -81,7 +81,7 @@ def _where_it_is_kept(tensor: torch.Tensor) -> torch.Tensor:
     weight = weight_of(tensor)
     plain = tensor.plain  # type: ignore[attr-defined]
     if weight and weight.host and weight.host.payload is not None:
-        weight, plain = weight.payload, weight.host.payload
+        plain, weight = weight.host.payload, weight.payload
     return weight.host.bytes if weight and weight.host else plain
 
 

@@ -132,7 +132,7 @@ def _loaded_by_transformers(model: Any, stored: Tensors, park: Park, location: s
         device_map={"": "cpu", "no module": "disk"},
         dtype=twin.dtype,
         dtype_plan=twin._get_dtype_plan(twin.dtype),
-        weight_mapping=get_model_conversion_mapping(twin),
+        weight_mapping=get_model_conversion_mapping(twin),  # type: ignore[arg-type]
     )
     with _parameters_replaced(twin, park):
         outcome, _ = convert_and_load_state_dict_in_model(twin, stored, settings)
@@ -168,7 +168,7 @@ def _parameters_replaced(model: nn.Module | None, replace: Park) -> Iterator[Non
         vars(replacement := nn.Parameter(data, parameter.requires_grad)).update(vars(parameter))
         return replacement
 
-    with nn.modules.module.register_module_parameter_registration_hook(hook):
+    with nn.modules.module.register_module_parameter_registration_hook(hook):  # type: ignore[arg-type]
         yield
 
 

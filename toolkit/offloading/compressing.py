@@ -71,7 +71,9 @@ def compress(weight: Weight, holders: list[torch.Tensor], kind: type, place: str
         return bytes_of(moving.storage_of(holders[0]), device)[start:stop]
 
     memory = converting.compressed(read, weight.nbytes, pool, weight.budget, place)
-    return memory and moving.rebind(weight, holders, kind, pool.storage_over(memory, weight.budget)[0])
+    if memory is None:
+        return None
+    return moving.rebind(weight, holders, kind, pool.storage_over(memory, weight.budget)[0])
 
 
 def tokens_in(args: Any, kwargs: dict[str, Any]) -> int:

@@ -18,7 +18,7 @@ def is_gguf(tensor: Any) -> bool:
 
 def gguf_class(kind: type, tensor: Any) -> type:
     """What stands for `kind`, which is `torch.Tensor` or the class of offloaded tensors, for this weight."""
-    plain_class = getattr(tensor, "plain_class", type(tensor))
+    plain_class: Any = getattr(tensor, "plain_class", type(tensor))
     return plain_class if kind is torch.Tensor else _offloaded_class(kind, plain_class, tensor.quant_type)
 
 

@@ -24,6 +24,7 @@ from fxpasses.runtime.weights import Budget, Weight, weight_of
 
 from . import moving, optimizer_state, placing
 from .arranging import list_parts
+from .carrying import arrivals
 from .compressing import tokens_in
 from .inventory import is_ordinary, refuse_sharded, slots_of
 from .operands import values_in
@@ -272,7 +273,7 @@ class Keeper:
         """For a block that moves these keepers' models to the GPU, for all of which one plan is made."""
         models = [model for keeper in keepers if (model := keeper.model) is not None]
         awaited = self.place(takes_over=takes_over, arriving=models).awaited
-        with placing.arrivals(awaited, self.device, self.budget) as arrive, ExitStack() as stack:
+        with arrivals(awaited, self.device, self.budget) as arrive, ExitStack() as stack:
             for keeper in keepers:
                 keeper._arrive_one = arrive
                 stack.callback(setattr, keeper, "_arrive_one", None)
@@ -371,7 +372,7 @@ def _look_for_a_write(stack: Any) -> None:
 
 
 def _mark(tensor: torch.Tensor | None) -> int:
-    if is_offloaded(tensor):
+    if isinstance(tensor, OffloadedTensor):
         return moving.storage_of(tensor)._cdata
     if type(tensor) is nn.Parameter or type(tensor) is torch.Tensor:
         return tensor.numel() * tensor.itemsize * tensor.is_cuda

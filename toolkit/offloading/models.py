@@ -90,6 +90,8 @@ def _offload(
     size = default_limit(gpu, _bytes_on(gpu, everyone)) if limit is None else limit
     refuse_a_budget_too_small(entries_of(everyone, gpu, size, with_cpu=True), size)
 
+    if sharers and pool.runtime.driver.has_graphs():
+        _leave_plain_weights_where_they_are([each for each in sharers if each not in models.values()], gpu)
     earlier = {model: keeper.budget for model in models.values() if (keeper := keeper_of(model))}
     devices = {part.device for slot in slots_of(whole) for part in parts_of(slot.tensor)}
     for model in models.values():
@@ -124,6 +126,13 @@ def _offload(
             elif is_filled or not _has_offloaded_weights(model):
                 _let_go(model)
         raise
+
+
+def _leave_plain_weights_where_they_are(models: list[nn.Module], gpu: torch.device) -> None:
+    """A model that fitted has plain tensors, whose capture in a CUDA graph we cannot have seen."""
+    for entry in entries_of(together(("", each) for each in models), gpu, 0):
+        if entry.weight and not is_offloaded(entry.tensors[0]):
+            entry.weight.is_captured = True
 
 
 def restore(model: Model) -> Model:

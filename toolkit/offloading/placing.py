@@ -1,46 +1,28 @@
 """Puts each weight of a model where the plan for its budget wants it."""
 
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.hub import tqdm
 
 from fxpasses.runtime.compression.converting import USED_OTHERWISE
 from fxpasses.runtime.compression.memory import CompressedMemory
 from fxpasses.runtime.experts.cache import ExpertCache
-from fxpasses.runtime.host_memory import HostMemory, whole_pages
+from fxpasses.runtime.host_memory import HostMemory
 from fxpasses.runtime.placement import Kind
 from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.read_ahead import DiskMemory
 from fxpasses.runtime.torch_storages import bytes_of
 from fxpasses.runtime.weights import Budget, Weight, WeightBudgetWarning, weight_of
 
-from . import compressing, gradients, moving
-from .arranging import MOST_TRAINING, USUAL_TRAINING, Home, Place, arrange, bytes_in_training
+from . import gradients, moving
+from .arranging import MOST_TRAINING, USUAL_TRAINING, Home, arrange, bytes_in_training
+from .carrying import move_all
 from .inventory import Entry, entries_of
-from .torch_identity import can_change_class, change_class, is_offloaded, making_data_for, plain_alias
-from .torch_subclasses import with_parts_mapped
+from .torch_identity import can_change_class, change_class, is_offloaded, plain_alias
 from .torch_tensor import OffloadedTensor
-
-# Less is pinned within a second.
-_LONG_WORK_BYTES = 2**30
-# Each frees the memory that a later one takes.
-_ORDER_OF_MOVES: list[tuple[Place, Place]] = [
-    ("pinned", "disk"),
-    ("disk", "disk"),
-    ("pinned", "pinned"),
-    ("gpu", "disk"),
-    ("gpu", "pinned"),
-    ("gpu", "gpu"),
-    ("pinned", "gpu"),
-    ("disk", "gpu"),
-    ("disk", "pinned"),
-]
 
 
 class Placed(NamedTuple):
@@ -48,85 +30,6 @@ class Placed(NamedTuple):
     stuck: list[Entry]
     # Where the weights that are still on the CPU are to go.
     awaited: dict[Entry, Home]
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    is_shown = total >= _LONG_WORK_BYTES and sys.stderr is not None and sys.stderr.isatty()
-    with tqdm(
-        total=total, desc="Offloading", unit="B", unit_scale=True, leave=False, disable=not is_shown
-    ) as bar:
-        yield bar.update
-
-
-@contextmanager
-def _carrying(homes: dict[Entry, Home], device: torch.device) -> Iterator[Callable[[int], None]]:
-    """Takes the disk's room and the ring before anything moves, and shows the progress."""
-    runtime, total = pool_of(device).runtime, sum(entry.nbytes for entry in homes)
-    to_disk = [_bytes_to_write(entry, home) for entry, home in homes.items() if home.place == "disk"]
-    ring = runtime.ring(device) if to_disk else None
-    with runtime.disk.reserved(sum(map(whole_pages, to_disk))), _progress(total) as advance:
-        yield advance
-    del ring
-
-
-def _bytes_to_write(entry: Entry, home: Home) -> int:
-    if home.is_compressed:
-        return entry.compressed_bytes
-    return 0 if moving.parked_memory(entry.tensors[0]) else entry.nbytes
-
-
-@contextmanager
-def arrivals(
-    awaited: dict[Entry, Home], device: torch.device, budget: Budget
-) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """For a move from the CPU: gives a function that takes each weight with no room to host memory.
-
-    It leaves the others as they are. `awaited` is emptied, so that each original is freed once it is copied.
-    """
-    homes = {entry: home for entry, home in awaited.items() if home != Home("gpu")}
-    # With the address, since the id of a tensor that has been freed may be another's by now.
-    by_key = {_key(entry.tensors[0]): home for entry, home in homes.items()}
-    by_key |= {
-        _key(gradient): Home(home.place)
-        for entry, home in homes.items()
-        if (gradient := entry.tensors[0].grad) is not None and home.place != "gpu"
-    }
-    with _carrying(homes, device) as advance:
-        homes.clear()
-        awaited.clear()
-
-        def arrive(part: torch.Tensor) -> torch.Tensor:
-            if not part.is_cpu or (home := by_key.get(_key(part))) is None:
-                return part
-            with making_data_for(part):
-                arrived = OffloadedTensor.over(_arrived(plain_alias(part), home, device, budget))
-            advance(part.nbytes)
-            return arrived
-
-        def arrive_whole(tensor: torch.Tensor) -> torch.Tensor:
-            # A quantized weight from our checkpoint says that it is on the GPU, while its parts are not.
-            if tensor.is_cuda:
-                return with_parts_mapped(tensor, lambda part: arrive(part).to(device), lambda part: part)
-            return with_parts_mapped(tensor, arrive, lambda part: part.to(device))
-
-        yield arrive_whole
-
-
-def _arrived(tensor: torch.Tensor, home: Home, device: torch.device, budget: Budget) -> torch.Tensor:
-    if (
-        home.is_compressed
-        and (made := compressing.compressed_from_the_cpu(tensor, device, budget, home.place)) is not None
-    ):
-        return made
-    plain = moving.copied_to_the_host(tensor, device, budget, may_pin=home.place != "disk")
-    if home.is_compressed and (weight := weight_of(plain)):
-        weight.why_plain = compressing.WOULD_NOT_SHRINK
-    return plain
-
-
-def _key(tensor: torch.Tensor) -> tuple[int, int]:
-    return id(tensor), moving.storage_of(tensor).data_ptr() if tensor.layout == torch.strided else 0
 
 
 def place(
@@ -163,7 +66,7 @@ def place(
     hot_parts = [part for part in budget.residency.parts.values() if part.is_hot]
     is_redivided, budget.residency.placed_as_hot = hot_parts != budget.residency.placed_as_hot, hot_parts
     budget.is_outdated = False
-    _move({entry: homes[entry] for entry in movable}, device, budget, takes_over or is_redivided)
+    move_all({entry: homes[entry] for entry in movable}, device, budget, takes_over or is_redivided)
     _make_caches(slots, device)
     _tell_of_the_plan(movable, budget)
     if not arriving:
@@ -197,42 +100,6 @@ def _bytes_in_ram(entry: Entry) -> int:
     tensor = entry.tensors[0]
     is_freed = entry.kind is not Kind.FIXED and tensor.is_cpu and moving.storage_of(tensor).resizable()
     return entry.nbytes * is_freed
-
-
-def home_of(entry: Entry) -> Home:
-    host = entry.stored and entry.stored.host
-    return Home(
-        "gpu" if host is None else "pinned" if host.is_pinned else "disk", entry.stored is not entry.weight
-    )
-
-
-def _move(homes: dict[Entry, Home], device: torch.device, budget: Budget, within_the_host: bool) -> None:
-    ways = {}
-    for entry, new in homes.items():
-        is_of_tiers = (old := home_of(entry)).is_compressed == new.is_compressed and "gpu" not in (
-            old.place,
-            new.place,
-        )
-        if old != new and (within_the_host or not is_of_tiers):
-            ways[entry] = _ORDER_OF_MOVES.index((old.place, new.place))
-    moves = {entry: homes[entry] for entry in sorted(ways, key=ways.__getitem__)}
-    with _carrying(moves, device) as advance:
-        for entry, home in moves.items():
-            holders = moving.holders_of(weight := _weight(entry), entry.tensors)
-            if moving.can_move(weight, holders):
-                _moved(weight, holders, home).place(budget, entry.name)
-            advance(entry.nbytes)
-
-
-def _moved(weight: Weight, holders: list[torch.Tensor], home: Home) -> Weight:
-    if home.is_compressed:
-        if moved := compressing.compress(weight, holders, OffloadedTensor, home.place):
-            return moved
-        weight.why_plain, weight.budget.is_outdated = compressing.WOULD_NOT_SHRINK, True
-        if weight.host or home.place == "gpu":
-            return weight
-    move = moving.move_within_the_host if weight.host and home.place != "gpu" else moving.move
-    return move(weight, holders, OffloadedTensor, may_pin=home.place != "disk")
 
 
 def _tell_of_the_plan(entries: list[Entry], budget: Budget) -> None:

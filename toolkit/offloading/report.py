@@ -13,11 +13,11 @@ from fxpasses.runtime.pool import pool_of
 from fxpasses.runtime.weights import Budget
 
 from .arranging import Place
+from .carrying import home_of
 from .compressing import why_not
 from .inventory import Entry, entries_of
 from .keeper import keeper_of
 from .pipelines import models_in, together
-from .placing import home_of
 
 _PLACES: dict[Place, str] = {"gpu": "on the GPU", "pinned": "pinned", "disk": "on disk"}
 _NAMES_SHOWN = 3
