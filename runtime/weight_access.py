@@ -131,7 +131,8 @@ def _expanded(
     assert payload
     if 2 * (stop - start) > weight.nbytes:
         stored = for_reading(memory.payload, payload, REPEATED, keeps_address=keeps_address)
-        return memory.expanded(stored)[start:stop]
+        whole = memory.expanded(stored)
+        return whole if stop - start == whole.nbytes else whole[start:stop]
     return memory.uploaded(memory.payload.device, start, stop) if payload.host is None else None
 
 
