@@ -200,8 +200,8 @@ def test_a_transformer_generates_the_same_logits(name, max_pinned_bytes):
     }
     inputs = inputs_for(name)
     assert_same(*(each.generate(**inputs, **options).logits for each in (model, resident)))
-    travelling = [each for each in fxpasses.placement(model).weights if each.is_sent]
-    assert sum(each.stored_bytes for each in travelling) < 0.76 * sum(each.nbytes for each in travelling)
+    matrices = [each for each in fxpasses.placement(model).weights if ".mlp." in each.name and each.is_sent]
+    assert matrices and all(each.stored_bytes < 0.72 * each.nbytes for each in matrices)
 
 
 @pytest.mark.parametrize("width", [7, 576, 2048, 3000])

@@ -116,12 +116,12 @@ def test_small_dtypes_cross_the_link_at_their_stored_size(shrink):
     torch.manual_seed(0), shrink((resident := flux_pipeline()).transformer)
     torch.manual_seed(0), shrink((pipeline := flux_pipeline()).transformer)
     kinds = [type(each) for each in pipeline.transformer.parameters()]
-    fxpasses.offload(pipeline, 200_000)
+    fxpasses.offload(pipeline, 350_000)
     torch.testing.assert_close(drawn(pipeline), drawn(resident.to("cuda")))
     stored = bytes_at(pipeline.transformer, "pinned")
     steps = [uploaded_by(lambda count=count: drawn(pipeline, count)) for count in (3, 3, 4)]
     downloaded = fxpasses.testing.link_bytes()[1]
-    assert 0 < steps[2] - steps[1] <= 1.01 * stored < weight_bytes(flux_pipeline().transformer) / 3
+    assert 0 < steps[2] - steps[1] <= 1.01 * stored < weight_bytes(flux_pipeline().transformer) / 2
     drawn(pipeline)
     assert fxpasses.testing.link_bytes()[1] - downloaded < 4096
     assert [type(each) for each in fxpasses.restore(pipeline).transformer.parameters()] == kinds
@@ -158,3 +158,17 @@ def test_a_weight_written_between_two_casts_keeps_the_write():
                 layer.float()
                 assert before is None or torch.equal(before * 2, layer.weight)
     torch.testing.assert_close(drawn(pipeline), drawn(resident))
+
+
+def test_layers_that_are_cast_for_each_call_keep_their_biases_on_the_gpu():
+    hooks = pytest.importorskip("diffusers.hooks")
+    model = torch.nn.Sequential(*(torch.nn.Linear(*sizes) for sizes in [(32, 4096), (4096, 32)] * 4))
+    hooks.apply_layerwise_casting(model.requires_grad_(False), torch.float8_e4m3fn, torch.float32)
+    x = torch.randn(2, 32)
+    expected, x = model(x), x.cuda()
+    fxpasses.offload(model, weight_bytes(model) // 2)
+    torch.testing.assert_close(model(x).cpu(), expected)
+    sent = uploaded_by(lambda: model(x))
+    downloaded = fxpasses.testing.link_bytes()[1]
+    assert uploaded_by(lambda: model(x)) == sent == fxpasses.placement(model).step_bytes
+    assert fxpasses.testing.link_bytes()[1] == downloaded

@@ -19,7 +19,7 @@ from .torch_identity import is_offloaded
 from .torch_subclasses import parts_of
 
 # Up to this size, an upload costs more in latency than in bytes.
-_SMALL_BYTES = 2**18
+SMALL_BYTES = 2**18
 # A matrix counts as small beside one that is this many times its size.
 _MUCH_LARGER = 8
 # Trainable weights that take no more than this share of the budget, such as adapters, stay on the GPU.
@@ -146,7 +146,7 @@ def _kind_of(entry: Entry, largest: int, has_adapters: bool) -> Kind:
         return Kind.FIXED
     is_vector = sum(size > 1 for size in entry.tensors[0].shape) <= 1 and len(entry.tensors) == 1
     is_minor = entry.nbytes * _MUCH_LARGER <= largest or (is_vector and entry.nbytes < largest)
-    if (entry.nbytes <= _SMALL_BYTES and is_minor) or (has_adapters and entry.is_trained):
+    if (entry.nbytes <= SMALL_BYTES and is_minor) or (has_adapters and entry.is_trained):
         return Kind.SMALL
     weight = weight_of(entry.tensors[0])
     is_looked_up = all(isinstance(slot.module, (nn.Embedding, nn.EmbeddingBag)) for slot in entry.slots)

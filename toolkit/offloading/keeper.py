@@ -26,7 +26,7 @@ from . import moving, optimizer_state, placing
 from .arranging import list_parts
 from .carrying import arrivals
 from .compressing import tokens_in
-from .inventory import is_ordinary, refuse_sharded, slots_of
+from .inventory import SMALL_BYTES, is_ordinary, refuse_sharded, slots_of
 from .operands import values_in
 from .pipelines import entry_points, parts_in, together
 from .torch_ddp import keep_buckets_in_the_budget
@@ -345,7 +345,10 @@ class Keeper:
         """Given a subclass, torch would put a new parameter in the old one's place, without its hooks."""
         result = function(tensor if arrive is None or nn.parameter.is_lazy(tensor) else arrive(tensor))
         if result is not tensor and is_ordinary(result) and result.device == self.device and tensor.is_cuda:
-            moving.adopt(result, self.budget, OffloadedTensor)
+            # A bias stays in any case. Counted, it would push out its matrix's cast, or be pushed out by it.
+            is_a_bias = self.budget.window and not is_offloaded(tensor) and result.nbytes <= SMALL_BYTES
+            if not is_a_bias:
+                moving.adopt(result, self.budget, OffloadedTensor)
         if not is_offloaded(result) or not is_ordinary(tensor):
             return result
         if isinstance(tensor, nn.Parameter):
