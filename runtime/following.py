@@ -28,12 +28,11 @@ def note_read(weight: Weight, pool: Pool) -> None:
     budget.is_outdated |= residency.judge_parts() and not (residency.room and budget.is_pinned)
     if residency.room and (budget.is_training or not budget.sees_all_writes):
         budget.stop_following()
-    if residency.room:
-        activations = residency.activations
+    if residency.room and (activations := residency.activations):
         # A compiled call has no hook that would have told of it.
-        if activations and activations.part is not part:
+        if activations.part is not part:
             start_call(part, budget, pool)
-        residency.plan(activations.for_the_running_part if activations else residency.room)
+        residency.plan(activations.for_the_running_part)
         budget.window = residency.window
 
 
@@ -42,17 +41,12 @@ def admits(weight: Weight, window: UploadWindow) -> bool:
     budget, residency = weight.budget, weight.budget.residency
     if weight.number not in residency.wanted or not weight.is_trusted:
         return False
-    most, activations, retained = (
-        residency.room - budget.window,
-        residency.activations,
-        window.retained(budget),
-    )
-    if activations:
-        activations.look(retained.nbytes)
-        most = min(most, activations.for_the_running_part)
-        others = activations.for_other_parts - weight.nbytes
-        window.retain_at_most(others, budget, but_for=weight.part, even_wanted=True)
+    activations, retained = residency.activations, window.retained(budget)
+    assert activations
+    activations.look(retained.nbytes)
+    others = activations.for_other_parts - weight.nbytes
+    window.retain_at_most(others, budget, but_for=weight.part, even_wanted=True)
+    most = min(residency.room - budget.window, activations.for_the_running_part)
     has_room = window.retain_at_most(most - weight.nbytes, budget)
-    if activations:
-        activations.note_retained(retained.nbytes + weight.nbytes * has_room)
+    activations.note_retained(retained.nbytes + weight.nbytes * has_room)
     return has_room

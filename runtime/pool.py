@@ -32,7 +32,8 @@ class Pool:
         self._windows: dict[int, UploadWindow] = {}
         self._downloads: dict[int, Downloads] = {}
         self._lanes: dict[int, Lanes] = {}
-        self._last_window: UploadWindow | None = None
+        # The only one that holds any memory.
+        self.last_window: UploadWindow | None = None
         # The replay of a CUDA graph uses weights with no word to us.
         self.has_captured = False
 
@@ -51,20 +52,15 @@ class Pool:
             window = self._windows[caller.stream_id] = UploadWindow(
                 caller, self.copy_stream(caller, "weights")
             )
-        if window is not self._last_window:
+        if window is not self.last_window:
             self.reset_uploads()
-            self._last_window = window
+            self.last_window = window
         return window
-
-    @property
-    def last_window(self) -> UploadWindow | None:
-        """The only one that holds any memory."""
-        return self._last_window
 
     def reset_uploads(self) -> None:
         with self.lock:
-            if self._last_window:
-                self._last_window.reset()
+            if self.last_window:
+                self.last_window.reset()
 
     def downloads(self, caller: torch.Stream) -> Downloads:
         if caller.stream_id not in self._downloads:

@@ -117,7 +117,7 @@ def _choose_compression(
     budget.scratch = 0
     if budget.compression is None or sum(entry.nbytes for entry in entries) <= limit:
         return set()
-    able = [entry for entry in entries if not why_not(entry, budget)]
+    able = {entry for entry in entries if not why_not(entry, budget)}
     read = [entry for entry in entries if entry.kind is Kind.MATRIX and entry.is_hot]
     # Beside caches of experts, what every step reads is resident anyway.
     has_stacks = any(entry.kind is Kind.STACK for entry in entries)
@@ -133,9 +133,8 @@ def _choose_compression(
     )
     for at in choice.packed:
         choices[at].is_packed = True
-    # Experts wait for the link, and so does a part that runs seldom.
-    sends_all = choice.sends_compressed or has_stacks
-    compressed = {each for each in able if each.is_packed or sends_all or not each.is_hot}
+    # A part that runs seldom waits for the link.
+    compressed = {each for each in able if each.is_packed or choice.sends_compressed or not each.is_hot}
     budget.scratch = workload.scratch_bytes(choice) + staging * any(not each.is_packed for each in compressed)
     return compressed
 

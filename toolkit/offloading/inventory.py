@@ -50,6 +50,11 @@ def slots_of(model: nn.Module) -> list[Slot]:
     ]
 
 
+def tensors_in(model: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, with the parts of a quantized one in its place."""
+    return [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether it can be offloaded. A sparse one, or one of a class of its own, lives on the GPU."""
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter) or is_offloaded(tensor) or is_gguf(tensor)

@@ -26,7 +26,7 @@ from . import moving, optimizer_state, placing
 from .arranging import list_parts
 from .carrying import arrivals
 from .compressing import tokens_in
-from .inventory import SMALL_BYTES, is_ordinary, refuse_sharded, slots_of
+from .inventory import SMALL_BYTES, is_ordinary, refuse_sharded, slots_of, tensors_in
 from .operands import values_in
 from .pipelines import entry_points, parts_in, together
 from .torch_ddp import keep_buckets_in_the_budget
@@ -158,7 +158,7 @@ class Keeper:
 
     def after_loading(self, model: nn.Module, incompatible_keys: Any) -> None:
         """With `assign=True`, the CPU tensors that an offloaded model has saved become its weights."""
-        parts = _parts_of_model(model)
+        parts = tensors_in(model)
         was_offloaded = self._marks is not None and (self.budget.window or self.budget.scratch)
         if was_offloaded and any(part.is_cpu for part in parts):
             self.awaits_arrival = True
@@ -282,7 +282,7 @@ class Keeper:
 
     def _fit_a_copy(self) -> None:
         if self._is_a_copy:
-            parts = _parts_of_model(self._all_models())
+            parts = tensors_in(self._all_models())
             held = sum(
                 part.nbytes for part in parts if part.is_cuda and is_ordinary(part) and not is_offloaded(part)
             )
@@ -293,7 +293,7 @@ class Keeper:
                 keeper._is_a_copy = False
 
     def tensors_over(self, weight: Weight) -> list[torch.Tensor]:
-        parts = [] if (model := self.model) is None else _parts_of_model(model)
+        parts = [] if (model := self.model) is None else tensors_in(model)
         return [part for part in parts if is_ordinary(part) and weight_of(part) is weight]
 
     def convert(self, module: nn.Module, function: Conversion, *args: Any, **kwargs: Any) -> nn.Module:
@@ -316,7 +316,7 @@ class Keeper:
             result = apply(functools.partial(self._converted, function, self._arrive_one), *args, **kwargs)
         if is_whole:
             self.awaits_arrival = False
-            if target.type == "cpu" and not any(part.is_cuda for part in _parts_of_model(module)):
+            if target.type == "cpu" and not any(part.is_cuda for part in tensors_in(module)):
                 # The models that share the budget may be about to follow, so they wait for their next call.
                 pool_of(self.device).reset_uploads()
                 self.budget.spare.clear()
@@ -360,10 +360,6 @@ class Keeper:
                 change_class(tensor, OffloadedTensor, tensor.detach())
             return result.plain  # type: ignore[attr-defined]
         return result
-
-
-def _parts_of_model(model: nn.Module) -> list[torch.Tensor]:
-    return [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
 
 
 def _look_for_a_write(stack: Any) -> None:

@@ -16,7 +16,7 @@ from fxpasses.runtime.weights import Budget, weight_of
 
 from . import gradients, optimizer_state
 from .checkpoints import Checkpoint, filled_from
-from .inventory import entries_of, refuse_a_budget_too_small, refuse_sharded, slots_of
+from .inventory import entries_of, refuse_a_budget_too_small, refuse_sharded, slots_of, tensors_in
 from .keeper import Keeper, default_limit, keeper_of
 from .pipelines import models_in, size_of, tell_of_device, together
 from .torch_identity import is_offloaded
@@ -93,7 +93,7 @@ def _offload(
     if sharers and pool.runtime.driver.has_graphs():
         _leave_plain_weights_where_they_are([each for each in sharers if each not in models.values()], gpu)
     earlier = {model: keeper.budget for model in models.values() if (keeper := keeper_of(model))}
-    devices = {part.device for slot in slots_of(whole) for part in parts_of(slot.tensor)}
+    devices = {part.device for part in tensors_in(whole)}
     for model in models.values():
         if devices - {gpu, torch.device("cpu")} or (
             model in earlier and _must_start_again(model, earlier[model])
@@ -163,11 +163,11 @@ def _let_go(model: nn.Module) -> None:
 
 
 def _has_offloaded_weights(model: nn.Module) -> bool:
-    return any(is_offloaded(part) for slot in slots_of(model) for part in parts_of(slot.tensor))
+    return any(is_offloaded(part) for part in tensors_in(model))
 
 
 def _refuse_more_than_the_host_holds(model: nn.Module) -> None:
-    parts = (part for slot in slots_of(model) for part in parts_of(slot.tensor) if is_offloaded(part))
+    parts = (part for part in tensors_in(model) if is_offloaded(part))
     memories = {weight.host for part in parts if (weight := weight_of(part)) and weight.host}
     if (nbytes := sum(each.nbytes for each in memories if not each.is_pinned)) > available_memory():
         raise MemoryError(
@@ -185,9 +185,7 @@ class _GiveHostTensors:
 
 def _must_start_again(model: nn.Module, budget: Budget) -> bool:
     """A cache that Inductor has captured can be resized only with its weight at another address."""
-    weights = (
-        weight_of(part) for slot in slots_of(model) for part in parts_of(slot.tensor) if is_offloaded(part)
-    )
+    weights = (weight_of(part) for part in tensors_in(model) if is_offloaded(part))
     is_pinned_down = any(weight and weight.is_captured for weight in weights)
     return not is_pinned_down and any(cache.is_captured for cache in budget.caches)
 
