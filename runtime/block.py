@@ -258,11 +258,6 @@ class Block:
         if self._wire:
             self._wire.disarm(self.storage)
 
-    def serve_requests(self, is_on: bool) -> None:
-        """For a torch that cannot both call the hook and refuse a read, and so must do one at a time."""
-        if self._wire and not self.store.is_addressable:
-            self._wire.set_refusing(not is_on)
-
     def _guard(self) -> None:
         assert self._wire
         if not self.store.is_addressable:
@@ -351,6 +346,12 @@ _barred: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 @torch_structs.Hook  # type: ignore[untyped-decorator]
 def _serve_request(storage_address: Any) -> None:
     Block.on_request(_barred[storage_address])
+
+
+def explain_a_refused_read(error: BaseException | None) -> None:
+    """torch 2.16 refuses a barred storage's read-only address with an assertion about copying on write."""
+    if isinstance(error, RuntimeError) and "COW" in str(error) and _barred:
+        error.add_note(f"fxpasses: {_BARRED}")
 
 
 @contextmanager

@@ -147,11 +147,6 @@ def has_hook() -> bool:
     return not are_known() or _known_layout().has_hook
 
 
-def serves_only_on_demand() -> bool:
-    """Whether a barred storage calls its hook only while it is `set_refusing(False)`, as in torch 2.14."""
-    return are_known() and _known_layout().has_hook and _known_layout().checks_reads is None
-
-
 def _known_layout() -> _Layout:
     layout = _layout()
     assert layout
@@ -228,13 +223,11 @@ class Tripwire:
         self.disarm(storage)
         _set_error(storage, message)
         self._is_barred = True
-        if hook and self._layout.has_hook:
+        # Before torch 2.16, a storage that calls the hook would give its false address to any reader.
+        if hook and self._layout.has_hook and self._layout.checks_reads:
             self._words[_HOOK] = ctypes.cast(hook, ctypes.c_void_p).value
-            # From torch 2.16 its check of a read then still fails, since the storage is not copied on write.
-            self.set_refusing(not self._layout.checks_reads)
-
-    def set_refusing(self, is_on: bool) -> None:
-        self._flags[self._layout.refuses] = is_on
+            # torch's check of a read still fails, since the storage is not copied on write.
+            self._flags[self._layout.refuses] = False
 
     def disarm(self, storage: torch.UntypedStorage) -> None:
         layout, self._is_barred = self._layout, False

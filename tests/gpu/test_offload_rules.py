@@ -16,11 +16,12 @@ from torch.utils.dlpack import to_dlpack
 import fxpasses
 from fxpasses.offloading.membership import offloader_of
 from fxpasses.runtime import torch_structs
+from fxpasses.runtime.block import block_of
 from fxpasses.runtime.device import device_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fxpasses.WeightBudgetWarning")]
 traces = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
-has_the_hook = pytest.mark.skipif(torch.__version__ < "2.14", reason="torch has no hook on a storage")
+has_the_hook = pytest.mark.skipif(torch.__version__ < "2.16", reason="torch cannot serve such a request")
 
 
 # 1. Memory is true.
@@ -390,6 +391,50 @@ def test_pybind_writes_experts_between_two_replays(place):
     return y
 
 
+@torch.no_grad()
+def test_graph_captured_before_offload():
+    model, x, graph = mlp().cuda(), rows(), torch.cuda.CUDAGraph()
+    expected = model(x)
+    with torch.cuda.graph(graph):
+        y = model(x)
+    with pytest.warns(fxpasses.WeightBudgetWarning, match="stay on the GPU"):
+        fxpasses.offload(model, nbytes(model) // 2)
+    in_any_freed_memory = [torch.ones(64, 64, device="cuda") for _ in range(20)]
+    graph.replay()
+    assert torch.equal(y, expected)
+
+    del graph, y, in_any_freed_memory
+    fxpasses.offload(other := mlp().cuda(), nbytes(other) // 2)
+    assert fxpasses.placement(other).resident_bytes <= nbytes(other) // 2
+
+
+class _WithATable(torch.optim.Optimizer):
+    """Keeps its state's addresses, as fused optimizers of other libraries do."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.table = {}
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if weight not in self.table:
+                self.state[weight]["sum"] = torch.zeros(weight.shape, device="cuda")
+                self.table[weight] = native.writable(self.state[weight]["sum"])
+            weight.sub_(self.table[weight].add_(weight.grad), alpha=0.01)
+
+
+@offloaded(12)
+def test_an_unknown_optimizers_table_from_when_training_fitted(place):
+    model = place(mlp(4))
+    train(model, optimizer := _WithATable(model.parameters()))
+    model.append(mlp(60).requires_grad_(False).cuda())
+    train(model, optimizer)
+    sums = [state["sum"] for state in optimizer.state.values()]
+    assert not (offloader_of(model) and any(block_of(each).can_move for each in sums))
+    return model.state_dict(), sums
+
+
 # 5. When values and memory conflict, values win. Native code never gets an address that it cannot use.
 
 UNREACHABLE = pytest.mark.parametrize("options", [{"compress": True}, {"max_pinned_bytes": 0}], ids=str)
@@ -414,6 +459,11 @@ def test_a_request_that_cannot_be_served_raises(options):
     model = fxpasses.offload(mlp().bfloat16(), 40_000, **options)
     with pytest.raises(RuntimeError, match=r"offloaded|COW"):
         native.read_only(model[0][0].weight)
+    with (
+        model[0].register_forward_pre_hook(lambda block, _: native.read_only(block[0].weight)),
+        pytest.raises(RuntimeError, match="no address that native code could use"),
+    ):
+        model(rows().bfloat16())
     expected = model[0][0].weight.cpu()
     model[0][0].weight.data_ptr()
     assert torch.equal(native.read_only(model[0][0].weight).cpu(), expected)

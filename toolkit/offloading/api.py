@@ -26,6 +26,7 @@ from .parts import models_in, size_of, tell_of_device, together
 from .taking_over import take_over
 from .tensor.torch_identity import is_offloaded, lose_class
 from .tensor.torch_subclasses import parts_of
+from .torch_earlier_graphs import keep_what_graphs_may_hold
 from .training import gradients
 
 Model = TypeVar("Model")
@@ -102,9 +103,10 @@ def _offload(
     size = device.driver.capacity(device.torch_device) if limit is None else limit
     refuse_a_budget_too_small(entries_of(everyone, device, size, with_cpu=True), size)
 
+    offloader = shared or Offloader(device, size)
+    keep_what_graphs_may_hold(tensors_in(whole), device, offloader.budget)
     earlier = {model: offloader_of(model) for model in models.values()}
     devices = {part.device for part in tensors_in(whole)}
-    offloader = shared or Offloader(device, size)
     budget = offloader.budget
     before = budget.limit, budget.pin_limit, budget.compresses
     try:

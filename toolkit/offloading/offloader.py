@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxpasses.runtime import moves
-from fxpasses.runtime.block import Block, block_of
+from fxpasses.runtime.block import Block, block_of, explain_a_refused_read
 from fxpasses.runtime.budget import Role, log
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.cache.device_cache import cache_of
@@ -21,7 +21,6 @@ from fxpasses.runtime.device import Device
 from fxpasses.runtime.planning.items import Home
 from fxpasses.runtime.streams import is_capturing
 from fxpasses.runtime.torch_storages import is_in_backward
-from fxpasses.runtime.torch_structs import serves_only_on_demand
 from fxpasses.runtime.trace import Part
 
 from . import membership, out_of_memory, torch_watching
@@ -61,7 +60,7 @@ class Offloader:
         self._hot_parts: list[Part] = []
         # The blocks that could not move, each with the number of the models' tensors over it.
         self._stuck: deque[tuple[weakref.ref[Block], int]] = deque()
-        self._expects_training = self._is_changing = self._is_serving = False
+        self._expects_training = self._is_changing = False
 
     @property
     def limits(self) -> tuple[int, int | None, bool]:
@@ -121,7 +120,6 @@ class Offloader:
             self.place_if_outdated()
         if is_outermost and (part := self._parts.get(module)):
             self._start_call(part, args, kwargs)
-        self._serve_requests(True)
         if torch.jit.is_tracing():
             # The traced module holds the weights in C++, which reads them where they lie.
             for tensor in filter(is_offloaded, tensors_in(module)):
@@ -144,8 +142,8 @@ class Offloader:
             torch_watching.stop()
             # torch calls this hook while it handles the call's exception, if there is one.
             out_of_memory.explain(sys.exception(), self.device)
+            explain_a_refused_read(sys.exception())
             giving_way.end_call(self.device, has_failed=isinstance(sys.exception(), torch.OutOfMemoryError))
-        self._serve_requests(bool(self.budget.trace.calling_threads()))
         if self.budget.trace.is_training and not is_in_backward():
             cache_of(self.device).evictions.finish_all()
             # The call may have shown that more weights are trained, which backward needs room for.
@@ -174,18 +172,6 @@ class Offloader:
     def arrive(self) -> None:
         for model in self.models():
             nn.Module.cuda(model, self.device.torch_device)
-
-    def _serve_requests(self, is_on: bool) -> None:
-        """A fused kernel in a module's call then gets its weight, and a reader elsewhere a clear error."""
-        if (
-            is_on != self._is_serving
-            and (self.budget.compresses or self.budget.uses_the_disk)
-            and serves_only_on_demand()
-        ):
-            with self.device.lock:
-                self._is_serving = is_on
-                for block in self.budget.blocks:
-                    block.serve_requests(is_on)
 
     def _note_mode(self, may_train: bool) -> None:
         """Only an offloaded tensor has its gradient leave a compiled backward."""

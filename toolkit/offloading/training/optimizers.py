@@ -109,8 +109,7 @@ def _place_state_of(parameter: Any, states: dict[Any, Any]) -> None:
     """An optimizer that has taken its weight's address may have its state's in a table too."""
     if torch.is_tensor(parameter) and (weight := managed_block(parameter)):
         for tensor in updates.state_of(parameter, states):
-            is_in_a_table = is_offloaded(parameter) and weight.address is Address.GIVEN_OUT
-            updates.keep_or_evict(tensor, weight, may_be_held=is_in_a_table)
+            updates.keep_or_evict(tensor, weight, may_be_held=weight.address is Address.GIVEN_OUT)
 
 
 def with_state_in_the_budget(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
