@@ -111,6 +111,11 @@ class Budget:
         """Within a plan, the window varies with the running part, and may take the room of caches."""
         self.shares = self.shares._replace(window=nbytes)
 
+    def leave_unused(self, nbytes: int) -> None:
+        """Keeps copies out of this much of it, until the next plan."""
+        self.shares = self.shares._replace(unused=max(self.shares.unused, nbytes))
+        self.outdate("a model is being loaded")
+
     def note_disk(self, is_used: bool) -> None:
         self.uses_the_disk = is_used
 

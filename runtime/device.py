@@ -32,6 +32,11 @@ class Device:
         self._streams: dict[str, torch.Stream] = {}
         self._needs_checks = self.driver.is_real
 
+    @property
+    def is_locked_here(self) -> bool:
+        """Whether this thread holds the lock, and so is running our own code."""
+        return self.lock._is_owned()  # type: ignore[attr-defined]
+
     def own_stream(self, purpose: str) -> torch.Stream:
         if purpose not in self._streams:
             self._streams.setdefault(purpose, self.driver.new_stream(self.torch_device))

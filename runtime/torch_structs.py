@@ -79,7 +79,7 @@ def _find_layout() -> _Layout:
     no_deleter = _words(_borrower := storage_at(storage.data_ptr(), 8, _CPU))[_DELETER]
     had_no_hook = not words[_HOOK]
     tensor._lazy_clone()
-    refusing = _flags_set_by(lambda each: _set_error(each.untyped_storage(), ""))
+    refusing = _flags_set_by(lambda each: refuse_address(each.untyped_storage(), ""))
     (checks_writes,) = refusing & _flags_set_by(torch._C._set_throw_on_mutable_data_ptr)
     *checks_reads, refuses = sorted(refusing - {checks_writes})
     tensors = _scratch(), torch.Tensor._make_subclass(_Scratch, _scratch())
@@ -182,7 +182,8 @@ def set_python_dispatch(tensor: torch.Tensor, is_on: bool) -> None:
     words[layout.keys] = words[layout.keys] & ~layout.python_keys | layout.python_keys * is_on
 
 
-def _set_error(storage: torch.UntypedStorage, message: str) -> None:
+def refuse_address(storage: torch.UntypedStorage, message: str) -> None:
+    """Has torch raise an error with this message whenever the storage's address is asked for."""
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
 
 
@@ -221,7 +222,7 @@ class Tripwire:
         instead, which must disarm the wire and give the storage real memory.
         """
         self.disarm(storage)
-        _set_error(storage, message)
+        refuse_address(storage, message)
         self._is_barred = True
         # Before torch 2.16, a storage that calls the hook would give its false address to any reader.
         if hook and self._layout.has_hook and self._layout.checks_reads:

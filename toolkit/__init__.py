@@ -15,7 +15,7 @@ from .pipeline import Pipeline, default_pipeline
 if TYPE_CHECKING:
     from .emit import Program, emit
     from .explain import Report, explain
-    from .offloading import Placement, WeightBudgetWarning, offload, placement, restore
+    from .offloading import Placement, WeightBudgetWarning, offload, offload_on_load, placement, restore
     from .prefetching import Prefetcher, prefetch
     from .views.graph_picture import draw
     from .virtual import VirtualGpu, virtual_gpu
@@ -36,6 +36,7 @@ __all__ = [
     "emit",
     "explain",
     "offload",
+    "offload_on_load",
     "passes",
     "persist_counters",
     "placement",
@@ -58,6 +59,7 @@ _TOOLS = {
     "emit": ".emit",
     "explain": ".explain",
     "offload": ".offloading",
+    "offload_on_load": ".offloading",
     "placement": ".offloading",
     "prefetch": ".prefetching",
     "restore": ".offloading",

@@ -3,7 +3,7 @@
 from fxpasses.runtime.budget import WeightBudgetWarning
 
 from . import stored  # noqa: F401
-from .api import offload, restore
+from .api import offload, offload_on_load, restore
 from .report import Placement, placement
 
-__all__ = ["Placement", "WeightBudgetWarning", "offload", "placement", "restore"]
+__all__ = ["Placement", "WeightBudgetWarning", "offload", "offload_on_load", "placement", "restore"]

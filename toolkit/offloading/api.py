@@ -1,9 +1,10 @@
-"""`offload` and `restore`."""
+"""`offload`, `offload_on_load` and `restore`."""
 
 import gc
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -16,15 +17,16 @@ from fxpasses.runtime.device import Device, device_of
 from fxpasses.runtime.stores.memory_limits import available_memory, total_memory
 from fxpasses.runtime.stores.store import Store
 
-from . import conversions, torch_patches
-from .adapters import savers
+from . import conversions, loads, torch_patches
+from .adapters import compressed_tensors, savers
 from .checkpoints import Checkpoint, filled_from, parking
-from .inventory import entries_of, refuse_a_budget_too_small, refuse_sharded, slots_of, tensors_in
+from .inventory import entries_of, packed_weights, refuse_a_budget_too_small, refuse_sharded, slots_of, tensors_in
 from .membership import offloader_of
 from .offloader import Offloader, release
 from .parts import models_in, size_of, tell_of_device, together
 from .taking_over import take_over
 from .tensor.torch_identity import is_offloaded, lose_class
+from .tensor.torch_packed import unpack
 from .tensor.torch_subclasses import parts_of
 from .torch_earlier_graphs import keep_what_graphs_may_hold
 from .training import gradients
@@ -61,6 +63,68 @@ def offload(
     """
     models = models_in(model, "offload")
     _refuse_what_cannot_move(whole := together(models.items()))
+    gpu, limit, pin_limit = _prepared(max_weight_bytes, max_pinned_bytes, device, compress)
+    with loads.running(None):
+        _collect_dropped_models(whole, device_of(gpu), has_no_budget=limit is None)
+        take_over(model, park := parking(whole, device_of(gpu), pin_limit))
+        with filled_from(checkpoint, model, park):
+            _offload(models, limit, pin_limit, device_of(gpu), compress, is_filled=checkpoint is not None)
+    tell_of_device(model, gpu)
+    return model
+
+
+@contextmanager
+def offload_on_load(
+    max_weight_bytes: int | float | str | None = None,
+    max_pinned_bytes: int | float | str | None = None,
+    device: torch.device | str | int = "cuda",
+    compress: bool = False,
+) -> Iterator[None]:
+    """Offloads each model that is put on the GPU within the block, and keeps to the limits while it loads.
+
+    Any loader will do, and runs as on a large GPU: `from_pretrained` with a `device_map`, a quantizer,
+    `.to("cuda")`, or a trainer that loads a model for itself. The models stay offloaded after the block.
+
+    Args:
+        max_weight_bytes: As for `offload`. All the models of the block share it.
+        max_pinned_bytes: As for `offload`.
+        device: The GPU. With no index, each GPU that gets a model has these limits.
+        compress: As for `offload`. The weights are compressed once they are all loaded.
+    """
+    gpu, limit, pin_limit = _prepared(max_weight_bytes, max_pinned_bytes, device, compress)
+    gc.collect()
+    device_of(gpu).runtime.run_deferred()
+    device_of(gpu).runtime.host.measure()
+
+    def new_offloader(gpu: torch.device) -> Offloader:
+        shared = budget.offloader() if limit is None and (budget := device_of(gpu).default_budget()) else None
+        size = device_of(gpu).driver.capacity(gpu) if limit is None else limit
+        _set_limits(offloader := shared or Offloader(device_of(gpu), size), size, pin_limit, compress)
+        if limit is None:
+            device_of(gpu).default_budget = weakref.ref(offloader.budget)
+        return offloader
+
+    with loads.running(loads.Load(device_named(device), new_offloader, _place_loaded)):
+        yield
+
+
+def _place_loaded(offloader: Offloader, models: list[nn.Module]) -> None:
+    device, budget = offloader.device, offloader.budget
+    compressed_tensors.watch()
+    _refuse_what_cannot_move(whole := together(("", each) for each in models))
+    dispatched = [each for each in models if any(hasattr(module, "hf_device_map") for module in each.modules())]
+    take_over(models, parking(whole, device, budget.pin_limit))
+    refuse_a_budget_too_small(entries_of(slots_of(whole), device, budget.limit), budget.limit)
+    keep_what_graphs_may_hold(tensors_in(whole), device, budget)
+    for model in models:
+        offloader.add(model, "")
+    conversions.move_in(offloader, dispatched)
+
+
+def _prepared(
+    max_weight_bytes: Any, max_pinned_bytes: Any, device: Any, compress: Any
+) -> tuple[torch.device, int | None, int | None]:
+    """Checks the options, and patches torch. Returns the GPU, and the two limits in bytes."""
     pin_limit = _pin_limit(max_pinned_bytes)
     if not isinstance(compress, int):
         raise TypeError(f"compress must be True or False, not {compress!r}")
@@ -70,12 +134,14 @@ def offload(
     if device_of(gpu).driver.is_real:
         torch_patches.observe_the_allocator()
     savers.watch()
-    _collect_dropped_models(whole, device_of(gpu), has_no_budget=limit is None)
-    take_over(model, park := parking(whole, device_of(gpu), pin_limit))
-    with filled_from(checkpoint, model, park):
-        _offload(models, limit, pin_limit, device_of(gpu), compress, is_filled=checkpoint is not None)
-    tell_of_device(model, gpu)
-    return model
+    compressed_tensors.watch()
+    return gpu, limit, pin_limit
+
+
+def _set_limits(offloader: Offloader, limit: int, pin_limit: int | None, compress: bool) -> None:
+    """What another model's call has asked of a shared budget stays."""
+    budget = offloader.budget
+    budget.set_limits(limit, budget.pin_limit if pin_limit is None else pin_limit, budget.compresses or compress)
 
 
 def _collect_dropped_models(model: nn.Module, device: Device, *, has_no_budget: bool) -> None:
@@ -110,9 +176,7 @@ def _offload(
     budget = offloader.budget
     before = budget.limit, budget.pin_limit, budget.compresses
     try:
-        budget.set_limits(
-            size, budget.pin_limit if pin_limit is None else pin_limit, budget.compresses or compress
-        )
+        _set_limits(offloader, size, pin_limit, compress)
         for name, model in models.items():
             if devices - {device.torch_device, torch.device("cpu")}:
                 nn.Module.cpu(model)
@@ -161,6 +225,8 @@ def _restore(model: nn.Module) -> None:
 
 def _let_go(model: nn.Module) -> None:
     release(model)
+    for weight in packed_weights(slots_of(model)):
+        unpack(weight)
     for tensor in tensors_in(model):
         if is_offloaded(tensor) and (block := block_of(tensor)) and block.store.is_resident:
             lose_class(tensor)

@@ -16,11 +16,13 @@ from fxpasses.runtime.device import device_of
 from fxpasses.runtime.planning.items import Home
 from fxpasses.runtime.torch_storages import storage_of
 
-from .inventory import have_guards_look_again, tensors_in
+from . import loads
+from .inventory import have_guards_look_again, own_tensors, tensors_in
 from .membership import offloader_of
 from .offloader import Offloader
 from .placing import carrying
 from .tensor import copies
+from .tensor.companions import has_a_class_of_its_own, with_companions
 from .tensor.torch_identity import (
     gain_class,
     is_offloaded,
@@ -29,8 +31,10 @@ from .tensor.torch_identity import (
     only_comparing_addresses,
     plain_alias,
 )
-from .tensor.torch_subclasses import parts_of, with_parts_mapped
+from .tensor.torch_packed import PackedWeight, converted
+from .tensor.torch_subclasses import with_parts_mapped
 from .tensor.torch_traced import is_transforming
+from .torch_intake import Intake
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 
@@ -44,10 +48,13 @@ def _has_weights_on_the_host(offloader: Offloader) -> bool:
 
 
 class _Conversion:
-    """Stands in for the function that `Module._apply` calls on each tensor."""
+    """Stands in for the function that `Module._apply` calls on each tensor.
+
+    A model that is being loaded has no offloader yet.
+    """
 
     def __init__(
-        self, function: Function, offloader: Offloader, arrive: Function | None, is_whole: bool
+        self, function: Function, offloader: Offloader | None, arrive: Function | None, is_whole: bool
     ) -> None:
         self._function, self._offloader, self._arrive, self._is_whole = function, offloader, arrive, is_whole
         # The ids of the parameters and gradients, which keep their identity and get the result as their data.
@@ -56,7 +63,11 @@ class _Conversion:
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         source = _block(tensor)
         is_arriving = self._arrive is not None and not nn.parameter.is_lazy(tensor)
-        result = self._function(self._arrive(tensor) if is_arriving else tensor)  # type: ignore[misc]
+        arrived = self._arrive(tensor) if is_arriving else tensor  # type: ignore[misc]
+        if isinstance(arrived, PackedWeight):
+            like = self._function(torch.empty(0, dtype=arrived.dtype, device=arrived.device))
+            return converted(arrived, like.device, like.dtype)
+        result = self._function(arrived)
         if source and result is not tensor and is_ordinary(result):
             if self._may_have_to_leave(result):
                 copies.adopt_result(result, source)
@@ -66,7 +77,7 @@ class _Conversion:
 
     def _may_have_to_leave(self, result: torch.Tensor) -> bool:
         """For the cast of a plain weight. A bias stays in any case, and should push out no matrix's cast."""
-        if _has_weights_on_the_host(self._offloader):
+        if self._offloader and _has_weights_on_the_host(self._offloader):
             return result.nbytes > SMALL_BYTES
         return self._is_whole
 
@@ -82,14 +93,14 @@ class _Conversion:
             for tensor in _parameters_and_gradients(module):
                 if (block := _block(tensor)) and block.streams is not None:
                     gain_class(tensor)
-            arm_weights_of(module, self._offloader)
+            if self._offloader:
+                arm_weights_of(module, self._offloader)
 
 
 def arm_weights_of(module: nn.Module, offloader: Offloader) -> None:
     """For a module whose own weights may have just been replaced."""
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
-        if tensor is not None:
-            copies.arm(tensor, offloader.device, offloader.budget)
+    for tensor in own_tensors(module).values():
+        copies.arm(tensor, offloader.device, offloader.budget)
     have_guards_look_again(module)
 
 
@@ -107,6 +118,8 @@ def convert(
     if isinstance(function, _Conversion):
         return function.apply_to(module, apply, *args, **kwargs)
     if (offloader := offloader_of(module)) is None:
+        if loads.note(module):
+            return _Conversion(function, None, None, False).apply_to(module, apply, *args, **kwargs)
         return apply(module, function, *args, **kwargs)
     with offloader.changing() as is_outermost:
         is_whole = is_outermost and offloader.is_a_whole_model(module)
@@ -159,6 +172,10 @@ def _arrivals(offloader: Offloader, models: Sequence[nn.Module]) -> Iterator[Fun
     home in host memory, and leaves the others as they are.
     """
     device, budget = offloader.device, offloader.budget
+    if any(_moves_itself(each) for model in models for each in model.parameters()):
+        with Intake(lambda gpu: budget if gpu == device.torch_device else None):
+            yield lambda tensor: tensor
+        return
     homes = {
         entry: home
         for entry, home in offloader.place(is_asked=True, arriving=models).items()
@@ -193,6 +210,11 @@ def _arrivals(offloader: Offloader, models: Sequence[nn.Module]) -> Iterator[Fun
         yield arrive_whole
 
 
+def _moves_itself(weight: torch.Tensor) -> bool:
+    """Whether its class has more to do on the way to the GPU, such as bringing its scales or quantizing."""
+    return weight.is_cpu and type(weight).to is not torch.Tensor.to and has_a_class_of_its_own(weight)
+
+
 def _key(tensor: torch.Tensor) -> tuple[int, int]:
     """With the address, since the id of a tensor that has been freed may be another's by now."""
     return id(tensor), storage_of(tensor).data_ptr() if tensor.layout == torch.strided else 0
@@ -201,6 +223,7 @@ def _key(tensor: torch.Tensor) -> tuple[int, int]:
 def load(load_state_dict: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `Module.load_state_dict`, whose writes to plain weights keep no address."""
     modules = list(model.modules())
+    loads.note(model)
     if not (offloaders := set(filter(None, map(offloader_of, modules)))):
         return load_state_dict(model, *args, **kwargs)
     # A hook of the program's might keep one.
@@ -223,6 +246,8 @@ def note_replacement(module: nn.Module, name: str, value: torch.Tensor | nn.Modu
 
     A quantizer replaces one weight after another, which together may not fit on the GPU.
     """
+    if value is not None:
+        loads.note(module)
     if torch.compiler.is_compiling() or (offloader := offloader_of(module)) is None or is_transforming():
         return
     if isinstance(value, nn.Module):
@@ -231,7 +256,7 @@ def note_replacement(module: nn.Module, name: str, value: torch.Tensor | nn.Modu
     elif value is not None and not nn.parameter.is_lazy(value):
         if not isinstance(value, nn.Parameter) and _changes_nothing(module._buffers.get(name), value):
             return
-        for part in parts_of(value) if _has_weights_on_the_host(offloader) else ():
+        for part in with_companions(value) if _has_weights_on_the_host(offloader) else ():
             copies.adopt(part, offloader.device, offloader.budget)
         copies.arm(value, offloader.device, offloader.budget)
     offloader.budget.outdate(f"{name} has been set")

@@ -19,7 +19,9 @@ from fxpasses.runtime.stores.compression.codec import BLOCK_BYTES
 from fxpasses.runtime.torch_storages import storage_of, tensor_count
 from fxpasses.runtime.trace import Part, Usage
 
+from .tensor.companions import companions_in
 from .tensor.torch_identity import is_ordinary
+from .tensor.torch_packed import PackedWeight
 from .tensor.torch_subclasses import parts_of
 
 # A matrix counts as small beside one that is this many times its size.
@@ -31,7 +33,7 @@ _LEAST_SIDE = 8
 
 
 class Slot(NamedTuple):
-    """One place where a module holds a parameter or a buffer."""
+    """One place where a module holds a parameter, a buffer or a companion of one."""
 
     module: nn.Module
     path: str
@@ -43,12 +45,16 @@ class Slot(NamedTuple):
         return f"{self.path}.{self.name}".lstrip(".")
 
 
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    named = (*module._parameters.items(), *module._buffers.items())
+    return {name: tensor for name, tensor in named if tensor is not None} | companions_in(module)
+
+
 def slots_of(model: nn.Module) -> list[Slot]:
     return [
         Slot(module, path, name, tensor)
         for path, module in model.named_modules()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None
+        for name, tensor in own_tensors(module).items()
     ]
 
 
@@ -62,6 +68,10 @@ def have_guards_look_again(module: nn.Module) -> None:
 def tensors_in(model: nn.Module) -> list[torch.Tensor]:
     """Its parameters and buffers, with the parts of a quantized one in its place."""
     return [part for slot in slots_of(model) for part in parts_of(slot.tensor)]
+
+
+def packed_weights(slots: list[Slot]) -> list[PackedWeight]:
+    return [*{id(each.tensor): each.tensor for each in slots if isinstance(each.tensor, PackedWeight)}.values()]
 
 
 @dataclass(eq=False)

@@ -25,12 +25,13 @@ from fxpasses.runtime.trace import Part
 
 from . import membership, out_of_memory, torch_watching
 from .adapters import savers
-from .inventory import Entry, entries_of, refuse_sharded, slots_of, tensors_in
+from .inventory import Entry, Slot, entries_of, packed_weights, refuse_sharded, slots_of, tensors_in
 from .membership import Member, member_of, offloader_of
 from .parts import entry_points, list_parts, parts_in, together, tokens_in
 from .placing import Placing
 from .tensor.operands import values_in
 from .tensor.torch_identity import is_offloaded
+from .tensor.torch_packed import unpack
 from .tensor.torch_tensor import hidden_from_dynamo
 from .tensor.torch_traced import is_transforming, wants_cuda_graphs
 
@@ -270,6 +271,8 @@ class Offloader:
             if offloader_of(slot.module) is self and (not slot.tensor.is_cpu or slot.module in coming)
         ]
         limit = min(self.budget.limit, giving_way.room_for_good(self.budget, self.device))
+        if not arriving:
+            _unpack_if_all_fits(slots, limit)
         entries = entries_of(slots, self.device, limit, with_cpu=bool(arriving))
         return [
             entry for entry in entries if entry.slots[0].module in coming or not self._is_foreign(entry.block)
@@ -295,6 +298,14 @@ class Offloader:
         )
         for entry in entries:
             entry.part = owners.get(entry.slots[0].module)
+
+
+def _unpack_if_all_fits(slots: list[Slot], limit: int) -> None:
+    """The model then runs as its library's own, which expands each weight only once."""
+    if weights := packed_weights(slots):
+        sizes = {id(slot.tensor): slot.tensor.numel() * slot.tensor.itemsize for slot in slots}
+        for weight in weights if sum(sizes.values()) <= limit else ():
+            unpack(weight)
 
 
 def release(model: nn.Module) -> None:

@@ -1,14 +1,13 @@
 """`Placing`: one round of asking the planner, and of moving the weights to where it wants them."""
 
 import itertools
-import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
-from torch.hub import tqdm
 
 from fxpasses.analysis.cost.devices import profile_of
 from fxpasses.runtime import moves
@@ -37,11 +36,10 @@ from fxpasses.runtime.torch_storages import storage_of
 
 from .inventory import Entry, have_guards_look_again, item_of
 from .membership import member_of
+from .progress import progress_bar
 from .tensor.torch_identity import gain_class, is_offloaded, lose_class
 from .training import gradients
 
-# Less is pinned within a second.
-_LONG_WORK_BYTES = 2**30
 # Each frees the memory that a later one takes.
 _ORDER_OF_MOVES: list[tuple[Place, Place]] = [
     ("pinned", "disk"),
@@ -255,7 +253,8 @@ class Placing:
                 # A tensor that is not of our class needs an address.
                 homes[entry] = new if entry.is_watched or new == Home("gpu") else Home("pinned")
         order = sorted(homes, key=lambda entry: _ORDER_OF_MOVES.index((entry.home.place, homes[entry].place)))
-        return {entry: homes[entry] for entry in order if homes[entry] != entry.home or entry in relocated}
+        order = [entry for entry in order if homes[entry] != entry.home or entry in relocated]
+        return {entry: homes[entry] for entry in (_trading(order, homes) if self._is_asked else order)}
 
     def _pinned_ahead(self, homes: dict[Entry, Home]) -> dict[Entry, Store | None]:
         """Pins for the first moves before any waits for the GPU, which meanwhile does what it has queued."""
@@ -309,6 +308,24 @@ class Placing:
         budget.note_disk(bool(nbytes))
 
 
+def _trading(order: list[Entry], homes: dict[Entry, Home]) -> Iterator[Entry]:
+    """Brings a pinned weight to the GPU as soon as others have left it the room, since the next to leave may
+    need its pinned memory.
+    """
+    coming = deque(each for each in order if (each.home.place, homes[each].place) == ("pinned", "gpu"))
+    places, early, room = {each: each.home.place for each in order}, set(), 0
+    for entry in order:
+        if entry not in early:
+            yield entry
+            if coming and coming[0] is entry:
+                coming.popleft()
+            room += entry.nbytes * (places[entry] == "gpu" != homes[entry].place)
+        while coming and coming[0].nbytes <= room:
+            room -= coming[0].nbytes
+            early.add(coming[0])
+            yield coming.popleft()
+
+
 @contextmanager
 def carrying(homes: dict[Entry, Home], device: Device) -> Iterator[Callable[[int], None]]:
     """Prepares the host for a block that takes the weights to these homes, and shows its progress."""
@@ -321,11 +338,8 @@ def carrying(homes: dict[Entry, Home], device: Device) -> Iterator[Callable[[int
         ]
 
     total, pinned, in_files = sum(entry.nbytes for entry in homes), sizes("pinned"), sizes("disk")
-    is_shown = total >= _LONG_WORK_BYTES and sys.stderr is not None and sys.stderr.isatty()
     with (
         device.runtime.host.prepared_for(pinned, in_files, device.torch_device),
-        tqdm(
-            total=total, desc="Offloading", unit="B", unit_scale=True, leave=False, disable=not is_shown
-        ) as bar,
+        progress_bar(total) as bar,
     ):
         yield bar.update

@@ -19,9 +19,11 @@ from fxpasses.runtime.device import device_of
 from fxpasses.runtime.planning.items import Home
 
 from . import torch_patches
+from .inventory import own_tensors
 from .membership import Hook, Member
 from .offloader import Offloader
 from .tensor.torch_identity import gain_class, is_offloaded, making_data_for, set_data
+from .tensor.torch_packed import PackedWeight
 from .tensor.torch_subclasses import parts_of
 
 _MARKER = [0x66787061_73736573, 0x6F66666C_6F616421]
@@ -75,10 +77,11 @@ def _member(
 
 def _reduce_member(member: Member) -> Any:
     module, offloader = member.module(), member.offloader
-    own = [] if module is None else [*module._parameters.values(), *module._buffers.values()]
-    weights = [
-        part for tensor in own if tensor is not None for part in parts_of(tensor) if is_offloaded(part)
-    ]
+    own = [] if module is None else [*own_tensors(module).values()]
+    # A packed weight is saved expanded.
+    weights = [each for each in own if isinstance(each, PackedWeight) and each.is_cuda]
+    others = (each for each in own if not isinstance(each, PackedWeight))
+    weights += [part for tensor in others for part in parts_of(tensor) if is_offloaded(part)]
     gpu, has_been_placed = offloader.device.torch_device, offloader.budget.counts[Role.WEIGHT] > 0
     marker = torch.tensor(_MARKER, device=gpu) if weights or has_been_placed else None
     return rebuild, ("member", module, module and offloader.name_of(module), offloader, gpu, weights, marker)

@@ -1,10 +1,11 @@
 """Every change that offloading makes to torch, with its reason. Those on the compile path are listed in
-`fxpasses.passes.inductor.patches`, and those to other libraries in `adapters.savers`.
+`fxpasses.passes.inductor.patches`, and those to other libraries in `adapters`.
 
 Importing fxpasses makes none of them. The first `offload` makes all. Each acts only on what is offloaded.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -27,9 +28,10 @@ from fxpasses.runtime.cache.device_cache import cache_of
 from fxpasses.runtime.device import devices_in_use
 from fxpasses.runtime.torch_storages import is_in_backward
 
-from . import conversions, membership, out_of_memory, torch_compiled_calls, torch_watching
+from . import conversions, loads, membership, out_of_memory, torch_compiled_calls, torch_watching
 from .tensor import copying, torch_dispatch, torch_higher_order
-from .tensor.torch_identity import gain_class, is_offloaded, is_traced, plain_alias
+from .tensor.companions import has_a_class_of_its_own
+from .tensor.torch_identity import gain_class, is_offloaded, is_ordinary, is_traced, plain_alias
 from .tensor.torch_tensor import OffloadedTensor, hidden_from_dynamo
 from .training import optimizers, torch_ddp
 
@@ -41,7 +43,8 @@ _libraries: list[torch.library.Library] = []
 @functools.cache
 def install() -> None:
     """Makes all the changes, once."""
-    # Modules have no hook for a conversion, or for the whole of a load.
+    # Modules have no hook for a conversion, for the whole of a load, or for being unpickled.
+    _wrap(nn.Module, "__setstate__", _set_state)
     _wrap(nn.Module, "_apply", conversions.convert)
     _wrap(nn.Module, "load_state_dict", conversions.load)
     # cuDNN takes the addresses of an RNN's weights, and joins them in a storage of its own.
@@ -68,6 +71,8 @@ def install() -> None:
     torch.cuda.make_graphed_callables = torch.cuda.graphs.make_graphed_callables
     # It refuses the data of any subclass with a dispatch of its own.
     _wrap(torch.Tensor, "_make_subclass", _make_subclass, staticmethod)
+    # Given a subclass's data, it would return that in place of one of the class that is asked for.
+    _wrap(nn.Parameter, "__new__", _new_parameter, staticmethod)
     # It would swap an offloaded parameter for another object's contents, which it refuses under a graph.
     _wrap(parametrize, "_maybe_set", _set_original)
     # A compiled graph saves a weight's inner tensor, which only that graph may read.
@@ -75,6 +80,9 @@ def install() -> None:
     # These use a storage's address without the dispatcher, and ask for it in a way that calls no hook.
     for name in ("copy_", "fill_", "resize_", "__getitem__", "__setitem__"):
         _wrap(torch.UntypedStorage, name, _with_addresses)
+    # Triton's launcher takes a tensor's address, which would then count as kept.
+    if importlib.util.find_spec("triton"):
+        _wrap(importlib.import_module("triton").JITFunction, "run", torch_dispatch.launch)
     # There is no hook for a new optimizer, nor one for every optimizer's load.
     _wrap(Optimizer, "add_param_group", _add_param_group)
     _wrap(Optimizer, "load_state_dict", _load_optimizer)
@@ -201,14 +209,26 @@ def _make_graphed_callables(make: Callable[..., Any], callables: Any, *args: Any
 
 
 def _make_subclass(make: Callable[..., Any], cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
+    cls = getattr(cls, "plain_class", cls)
     if not is_offloaded(data) or is_traced(data):
         return make(cls, data, *args, **kwargs)
     made = make(cls, plain_alias(data), *args, **kwargs)
-    if cls in (torch.Tensor, nn.Parameter):
+    if is_ordinary(made):
         return gain_class(made)
     if not is_offloaded(made) and (block := block_of(data)):
         access.share_plainly(block)
     return made
+
+
+def _new_parameter(new: Callable[..., Any], cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+    if cls is not nn.Parameter and type(data) is OffloadedTensor and not is_traced(data):
+        return torch.Tensor._make_subclass(cls, data, requires_grad)
+    return new(cls, data, requires_grad)
+
+
+def _set_state(set_state: Callable[..., None], module: nn.Module, state: Any) -> None:
+    set_state(module, state)
+    loads.note(module)
 
 
 def _set_original(maybe_set: Callable[..., None], original: torch.Tensor, values: torch.Tensor) -> None:
@@ -267,6 +287,7 @@ def _is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
         and not (is_traced(source) or is_offloaded(target))
         and (block := block_of(source))
     ):
-        access.share_plainly(block)
+        # A quantized parameter sets its own data, and then has no plain alias that would need an address.
+        gain_class(target) if has_a_class_of_its_own(target) else access.share_plainly(block)
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)

@@ -92,4 +92,4 @@ def _offloaded_class(plain_class: type, quant_type: Any) -> type:
     return made
 
 
-CLASS_RULES.append(_class_for_gguf)
+CLASS_RULES.insert(0, _class_for_gguf)

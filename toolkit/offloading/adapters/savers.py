@@ -4,11 +4,12 @@ They take addresses only to compare them. Any other code that takes one is assum
 that is missing here costs speed and memory, and never a value.
 """
 
-import sys
+from typing import Any
 
 from fxpasses.offloading.tensor.torch_identity import only_comparing_addresses
 
-_MARK = "_only_compares_addresses"
+from .patching import wrap
+
 # By the module in which their callers look them up.
 _FUNCTIONS = {
     "safetensors.torch": ("_find_shared_tensors", "_is_complete"),
@@ -27,8 +28,10 @@ _FUNCTIONS = {
 def watch() -> None:
     """Wraps those of the libraries that have been imported so far."""
     for module, names in _FUNCTIONS.items():
-        for name in names if module in sys.modules else ():
-            function = getattr(sys.modules[module], name, None)
-            if function and not hasattr(function, _MARK):
-                setattr(wrapped := only_comparing_addresses()(function), _MARK, True)
-                setattr(sys.modules[module], name, wrapped)
+        for name in names:
+            wrap(module, name, _only_comparing)
+
+
+def _only_comparing(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with only_comparing_addresses():
+        return function(*args, **kwargs)

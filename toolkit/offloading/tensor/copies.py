@@ -8,8 +8,8 @@ from fxpasses.runtime.cache.device_cache import cache_of
 from fxpasses.runtime.device import Device
 from fxpasses.runtime.torch_storages import storage_of
 
+from .companions import with_companions
 from .torch_identity import gain_class, is_offloaded, is_ordinary
-from .torch_subclasses import parts_of
 
 
 def can_adopt(tensor: torch.Tensor, device: Device, least_bytes: int = LEAST_BYTES) -> bool:
@@ -26,11 +26,18 @@ def adopt_result(result: torch.Tensor, source: Block, *, is_a_step: bool = False
     If it `is_a_step` of some computation on the source, the other steps of that stay.
     """
     if type(result) is torch.Tensor and can_adopt(result, source.device):
-        with source.device.lock:
-            block = Block.adopt(storage_of(result), source.device, source.budget, Role.COPY, is_new=True)
-            cache_of(source.device).add_copy(block, source, is_a_step=is_a_step)
-        gain_class(result)
+        adopt_new(result, source.device, source.budget, source, is_a_step=is_a_step)
     return result
+
+
+def adopt_new(
+    tensor: torch.Tensor, device: Device, budget: Budget, source: Block | None = None, *, is_a_step: bool = False
+) -> None:
+    """Counts as a copy a plain tensor that the current stream has just made, and gives it our class."""
+    with device.lock:
+        block = Block.adopt(storage_of(tensor), device, budget, Role.COPY, is_new=True)
+        cache_of(device).add_copy(block, source, is_a_step=is_a_step)
+    gain_class(tensor)
 
 
 def adopt(tensor: torch.Tensor, device: Device, budget: Budget) -> None:
@@ -43,7 +50,7 @@ def adopt(tensor: torch.Tensor, device: Device, budget: Budget) -> None:
 
 def arm(tensor: torch.Tensor, device: Device, budget: Budget) -> None:
     """Gives a weight that has just come a block, so that any later request for its address is seen."""
-    for part in () if torch.nn.parameter.is_lazy(tensor) else parts_of(tensor):
+    for part in () if torch.nn.parameter.is_lazy(tensor) else with_companions(tensor):
         if is_ordinary(part) and can_adopt(part, device, least_bytes=1):
             with device.lock:
                 Block.adopt(storage_of(part), device, budget, Role.WEIGHT)

@@ -13,7 +13,7 @@ from fxpasses.runtime.budget import Role
 from fxpasses.runtime.planning.items import Home
 from fxpasses.runtime.torch_storages import bytes_of, with_flags_of
 
-from .torch_identity import OWN_ATTRIBUTES, gain_class, plain_alias
+from .torch_identity import OWN_ATTRIBUTES, gain_class, plain_alias, plain_class_of
 
 _LOCATION = "_fxpasses_location"
 # Gives the CPU storage that stands for each block in a pickle that is being written.
@@ -23,9 +23,13 @@ _saved_as: weakref.WeakKeyDictionary[Block, weakref.ref[torch.UntypedStorage]] =
 def as_plain(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """Returns what the tensor would be if it were not offloaded and held `data`."""
     is_parameter = isinstance(tensor, nn.Parameter)
-    result = nn.Parameter(data, tensor.requires_grad) if is_parameter else data.detach()
+    result = nn.Parameter(data, tensor.requires_grad) if is_parameter else _classed_as(tensor, data.detach())
     vars(result).update(_users_attributes(tensor))
     return result.requires_grad_(tensor.requires_grad)
+
+
+def _classed_as(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    return data if (kind := plain_class_of(tensor)) is torch.Tensor else data.as_subclass(kind)
 
 
 def _users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
@@ -58,6 +62,7 @@ def deep_copy(tensor: Any, memo: dict[Any, Any]) -> torch.Tensor:
         data = gain_class(block_of(memo[block]).view(tensor))  # type: ignore[union-attr]
     if is_parameter:
         return nn.Parameter(data, tensor.requires_grad)
+    data = _classed_as(tensor, data)
     data.requires_grad_(tensor.requires_grad).grad = copy.deepcopy(tensor.grad, memo)
     vars(data).update(copy.deepcopy(_users_attributes(tensor), memo))
     return data

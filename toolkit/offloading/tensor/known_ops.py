@@ -1,5 +1,6 @@
 """How each op uses its operands, which decides whether an offloaded one is uploaded or read in place."""
 
+import functools
 import re
 
 import torch
@@ -32,6 +33,7 @@ _REPEATED = _any_of(
     transformers::grouped_mm_fallback(_backward)? peft::paca_linear_(forward|backward)
     torchao::((emulated_)?blockwise_scaled_(grouped_)?mm|mx_fp8_bf16|rowwise_scaled_linear_.*)
     torchao::(swizzle_(scaled_)?mm|qscaled_dot_product) ao::blockwise_fp8_gemm
+    bitsandbytes::(gem[mv]_4bit|(de)?quantize_(4bit|blockwise)|int8_\w+)
     blocksparse::(int_)?addmm float8_sparse::fp8_sparse_mm
     """
 )
@@ -58,6 +60,8 @@ _VIEWS = _any_of(r"aten::(_unsafe_view|unsafe_split|unsafe_split_with_sizes)")
 _COPIES_TO_RESHAPE = _any_of(r"aten::(_cudnn_rnn_flatten_weight|_?resize_.*)")
 _NO_RESTRIDING = _any_of(r"aten::(diagonal|unfold|view_as_(real|complex))")
 _KEEPS_OR_WRITES = _any_of(r"aten::(.*batch_norm.*|_sparse_\w+_tensor.*|_nested_.*|rrelu_with_noise.*)")
+# Namespaces: the unknown ops of ATen are those above, and collectives go on after they return.
+_HOLDS_OPERANDS = _any_of(r"^aten$ c10d symm_mem")
 
 
 class OpFacts:
@@ -95,6 +99,8 @@ class OpFacts:
         # Batch norm writes only vectors. Its input is a weight where convolutions are standardized.
         self.only_reads_matrices = op.namespace == "aten" and "batch_norm" in name
         self.access = listed or (ONCE if is_once else PART if is_trusted else UNKNOWN)
+        # Of an unknown one: whether it may hold an operand after its call. None until a call has shown that.
+        self.keeps_operands = True if _HOLDS_OPERANDS.search(op.namespace) else None
 
     def access_for(self, operands: list[torch.Tensor]) -> str:
         """A pointwise op reads an operand many times if it broadcasts it."""
@@ -103,3 +109,11 @@ class OpFacts:
             shapes = {str(operand.shape) for operand in operands if operand.dim()}
             return REPEATED if len(shapes) > 1 else ONCE
         return self.access
+
+
+@functools.cache
+def facts_of_a_kernel(name: str) -> OpFacts:
+    """A Triton kernel is an unknown op that has no way to keep a tensor."""
+    facts = OpFacts(torch.ops.aten.rrelu_with_noise.default)  # as one of torch's that writes in secret
+    facts.name, facts.keeps_operands = f"the Triton kernel {name}", False
+    return facts

@@ -1,7 +1,7 @@
 """Runs an op that has an offloaded operand: on an upload if it is a read that we know, and else in place."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -15,9 +15,10 @@ from fxpasses.runtime.budget import Role
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.streams import rebuilt
 from fxpasses.runtime.torch_storages import is_in_backward, tensor_count, view_of
+from fxpasses.runtime.unknown_reads import WatchedUpload, is_worth_an_upload
 
 from . import chosen_rows, copies, flat_vectors, gradient_ops, torch_traced
-from .known_ops import NOTHING, OpFacts
+from .known_ops import NOTHING, OpFacts, facts_of_a_kernel
 from .operands import map_values, values_in, written_arguments
 from .torch_identity import (
     gain_class,
@@ -32,7 +33,7 @@ from .torch_identity import (
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_facts_of = functools.cache(OpFacts)
+facts_of = functools.cache(OpFacts)
 
 
 @functools.cache
@@ -42,16 +43,37 @@ def _has_kernel(op: Any, key: Any) -> bool:
     )
 
 
+def decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an op that is made of others, such as `linear` under inference mode, where autograd is not there
+    to take it apart. Returns NotImplemented for any other.
+    """
+    if not _has_kernel(op, _COMPOSITE) or _has_kernel(op, "CUDA"):
+        return NotImplemented
+    with nullcontext() if _has_kernel(op, "ADInplaceOrView") else tracking_versions():
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def reading(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+    """Calls a function that only reads its tensors, with uploads of the offloaded ones."""
+    return _Call(facts_of(aten.mm.default), list(tensors), []).run(function, tensors, {})
+
+
+def launch(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the launch of a Triton kernel, which takes each address for that launch only."""
+    tensors = values_in(torch.Tensor, (*args, *kwargs.values()))
+    if not any(map(is_offloaded, tensors)) or torch_traced.is_tracing(tensors) or kwargs.get("warmup"):
+        return run(kernel, *args, **kwargs)
+    return _Call(facts_of_a_kernel(kernel.__name__), tensors, []).run(functools.partial(run, kernel), args, kwargs)
+
+
 def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if len(types) > 1 and any(
         not issubclass(each, kind) and is_traceable_wrapper_subclass_type(each) for each in types
     ):
         return NotImplemented  # a quantized weight, say, first takes itself apart
-    if _has_kernel(op, _COMPOSITE) and not _has_kernel(op, "CUDA"):
-        # Such as `linear` under inference mode, where autograd is not there to take it apart.
-        with nullcontext() if _has_kernel(op, "ADInplaceOrView") else tracking_versions():
-            return op._op_dk(_COMPOSITE, *args, **kwargs)
-    facts = _facts_of(op)
+    if (result := decomposed(op, args, kwargs)) is not NotImplemented:
+        return result
+    facts = facts_of(op)
     if facts.is_view and op.namespace in ("aten", "prims") and isinstance(args[0], kind):
         if is_traced(args[0]):
             return torch_traced.view(op, facts, args, kwargs)
@@ -117,6 +139,7 @@ class _Call:
         # Each with its storage, which the op may take from its last tensor.
         self._lent: list[tuple[Block, torch.UntypedStorage]] = []
         self._staged: dict[Block, torch.Tensor] = {}
+        self._watched: dict[Block, WatchedUpload] = {}
         self._has_uploads = False
         # Each block that is written in place, with the stream that does so and the tensors over it before.
         self._writes: dict[Block, tuple[int, int]] = {}
@@ -143,9 +166,25 @@ class _Call:
         for block, (stream_id, tensors_before) in self._writes.items():
             if stream_id == ANY_STREAM and tensor_count(block.storage) > tensors_before:
                 block.note_plain_alias()
+                self._facts.keeps_operands = True
+        if self._writes and self._facts.keeps_operands is None:
+            self._facts.keeps_operands = False
         return result
 
+    def _store_changes(self) -> None:
+        while self._watched:
+            block, upload = self._watched.popitem()
+            with block.device.lock:
+                upload.store_changes()
+            if tensor_count(upload.storage) > 1:
+                self._facts.keeps_operands = True
+                raise RuntimeError(
+                    f"{self._facts.name} has kept a view of the offloaded {block.name}, and that view is of a "
+                    "copy. Call it again, and it will get the weight itself"
+                )
+
     def _finish(self, result: Any) -> Any:
+        self._store_changes()
         if self._has_uploads and self.source:
             access.release_weights(self.source.store.device)
         for block, copy in self._staged.items():
@@ -204,9 +243,20 @@ class _Call:
                 return view_of(block.inner, tensor)  # for an op that needs only its layout
             return self._lend(tensor, block)
 
+    def _may_get_an_upload(self, tensor: torch.Tensor, block: Block) -> bool:
+        """For an op that we do not know. Its first call shows whether it keeps a view of an operand."""
+        is_in_place = block in self._written_blocks or block in self._writes or block in self._staged
+        keeps = self._facts.keeps_operands
+        keeps_nothing = keeps is False or (keeps is None and not block.store.is_addressable)
+        return keeps_nothing and not is_in_place and is_worth_an_upload(tensor, block)
+
     def _for_writing(self, tensor: torch.Tensor, block: Block) -> torch.Tensor:
         with block.device.lock:
             moves.make_plain(block)
+            if block in self._watched or self._may_get_an_upload(tensor, block):
+                self.source, self._has_uploads = block, True
+                upload = self._watched[block] = self._watched.get(block) or WatchedUpload(block)
+                return upload.view(tensor)
             if not block.store.is_addressable:
                 if block not in self._staged:
                     self._staged[block] = access.staged(block)
@@ -253,7 +303,7 @@ def _reshape(op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list
         for tensor, block in blocks:
             if op.overloadpacket is aten.set_ and not is_offloaded(args[0]):
                 access.share_plainly(block)
-            elif _facts_of(op).copies_to_reshape:
+            elif facts_of(op).copies_to_reshape:
                 moves.make_addressable(block, is_brief=True)
             access.use(block)
             loans.enter_context(lent([block]))

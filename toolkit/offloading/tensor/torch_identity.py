@@ -14,12 +14,20 @@ from fxpasses.runtime import torch_structs
 BASE: Any = torch._C.TensorBase
 # The attributes that an offloaded tensor has of its own.
 OWN_ATTRIBUTES = ("plain", "_is_param")
-# Each gives the offloaded class that stands for a tensor's own, or None if it does not know that.
+# Each gives the offloaded class that stands for a tensor's own, or None if it does not know that. The
+# first answer counts.
 CLASS_RULES: list[Callable[[torch.Tensor], type | None]] = []
 
 
 def is_offloaded(tensor: Any) -> bool:
     return getattr(tensor, "is_offloaded", False)
+
+
+def plain_class_of(tensor: Any) -> type:
+    """Returns the class that the tensor has when it is not offloaded."""
+    if not is_offloaded(tensor):
+        return type(tensor)
+    return getattr(tensor, "plain_class", nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor)
 
 
 def is_traced(tensor: Any) -> bool:
@@ -28,7 +36,7 @@ def is_traced(tensor: Any) -> bool:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether it can be offloaded. A sparse one, or one of a class of its own, lives on the GPU."""
+    """Whether it can be offloaded. A sparse one, or one with a dispatch of its own, lives on the GPU."""
     is_known = is_offloaded(tensor) or any(rule(tensor) for rule in CLASS_RULES)
     is_strided = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     return is_known and is_strided and tensor.is_leaf
@@ -75,9 +83,10 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 def gain_class(tensor: Any) -> Any:
     """Makes the tensor an offloaded one, and returns it. A graph that holds it is not disturbed."""
     if not is_offloaded(tensor) and torch_structs.are_known():
-        if isinstance(tensor, nn.Parameter):
+        kind = next(filter(None, (rule(tensor) for rule in CLASS_RULES)))
+        if isinstance(tensor, nn.Parameter) and not issubclass(kind, nn.Parameter):
             tensor._is_param = True
-        tensor.__class__ = next(filter(None, (rule(tensor) for rule in CLASS_RULES)))
+        tensor.__class__ = kind
         torch_structs.set_python_dispatch(tensor, True)
     return tensor
 
@@ -86,8 +95,7 @@ def lose_class(tensor: Any) -> None:
     """Makes an offloaded tensor the plain one that it was."""
     if is_offloaded(tensor):
         torch_structs.set_python_dispatch(tensor, False)
-        kind = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor
-        tensor.__class__ = getattr(tensor, "plain_class", kind)
+        tensor.__class__ = plain_class_of(tensor)
         for name in OWN_ATTRIBUTES:
             vars(tensor).pop(name, None)
 
@@ -117,6 +125,10 @@ def only_comparing_addresses() -> Iterator[None]:
         _comparing.is_on = was_on
 
 
+def is_compiling_here() -> bool:
+    return CompileContext.try_get() is not None or TracingContext.try_get() is not None
+
+
 def is_only_comparing_addresses() -> bool:
     """A compiler looks at real tensors only to describe them."""
-    return _comparing.is_on or CompileContext.try_get() is not None or TracingContext.try_get() is not None
+    return _comparing.is_on or is_compiling_here()

@@ -20,9 +20,9 @@ from fxpasses.runtime.budget import Role
 from fxpasses.runtime.torch_storages import storage_of, view_of
 
 from . import copies, copying, torch_dispatch
+from .companions import has_a_class_of_its_own
 from .torch_identity import (
     BASE,
-    CLASS_RULES,
     gain_class,
     is_only_comparing_addresses,
     is_traced,
@@ -54,6 +54,12 @@ def _alias(tensor: torch.Tensor, *, is_inner: bool) -> torch.Tensor:
     return alias
 
 
+@hidden_from_dynamo
+def inner_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns what a compiled graph gets: a plain tensor over the block's inner storage."""
+    return _alias(tensor, is_inner=True)
+
+
 class OffloadedTensor(torch.Tensor):
     is_offloaded = True
 
@@ -70,11 +76,7 @@ class OffloadedTensor(torch.Tensor):
 
     # To a compiler it is a wrapper of a plain tensor.
 
-    @functools.cached_property
-    @hidden_from_dynamo
-    def plain(self) -> torch.Tensor:
-        """What a compiled graph gets: a tensor over the block's inner storage."""
-        return _alias(self, is_inner=True)
+    plain = functools.cached_property(inner_alias)
 
     @staticmethod
     def wrapping(plain: torch.Tensor, traits: Traits) -> "OffloadedTensor":
@@ -197,10 +199,13 @@ class OffloadedTensor(torch.Tensor):
     def as_subclass(self, kind: Any) -> Any:
         if is_traced(self):
             return super().as_subclass(kind)
+        with past_our_class():
+            made = super().as_subclass(getattr(kind, "plain_class", kind))
+        if made.is_leaf and has_a_class_of_its_own(made):
+            return gain_class(made)
         if block := block_of(self):
             access.share_plainly(block)
-        with past_our_class():
-            return super().as_subclass(kind)
+        return made
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         self.data_ptr()
@@ -232,6 +237,3 @@ class OffloadedTensor(torch.Tensor):
             # Or torch 2.11, which pickles a graph's inputs for its cache's key, would log a traceback.
             raise BypassAOTAutogradCache("a traced offloaded weight has no pickle")
         return copying.for_saving(self).__reduce_ex__(protocol)
-
-
-CLASS_RULES.append(lambda tensor: OffloadedTensor if type(tensor) in (torch.Tensor, nn.Parameter) else None)

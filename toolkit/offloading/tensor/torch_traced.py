@@ -11,14 +11,14 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from fxpasses.analysis.dialect import Fetch, HostGradient, NoteWrite, ParkGradient, Store
 from fxpasses.analysis.dialect.op import library
-from fxpasses.analysis.dialect.weights import PART
+from fxpasses.analysis.dialect.weights import PART, REPEATED, UNKNOWN
 from fxpasses.passes.gather_experts import is_left_to_tracing
 from fxpasses.runtime.torch_storages import is_in_backward
 
 from . import chosen_rows
 from .known_ops import NOTHING, OpFacts
 from .operands import map_values, values_in
-from .torch_identity import is_offloaded, is_traced
+from .torch_identity import is_compiling_here, is_offloaded, is_traced
 
 aten = torch.ops.aten
 _MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
@@ -33,6 +33,19 @@ def is_tracing(tensors: Iterable[Any] = ()) -> bool:
 def is_transforming() -> bool:
     """Whether a tracer or a function transform is at work, and may have put its own tensors in a model."""
     return is_tracing() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_describing() -> bool:
+    """Whether a compiler or a tracer is at work, which looks at a storage only to describe it."""
+    return is_compiling_here() or is_tracing()
+
+
+def fetched(tensor: Any, after: torch.Tensor | None) -> torch.Tensor:
+    """Returns the upload of a traced offloaded tensor, and any other as it is."""
+    if not is_offloaded(tensor):
+        return tensor
+    source, take_view = vars(tensor).get(_VIEW_OF, (tensor.plain, _itself))
+    return take_view(Fetch.op(source, REPEATED, is_in_backward(), after, tensor.can_be_captured))
 
 
 def _inner(tensor: Any) -> Any:
@@ -84,17 +97,20 @@ def run(
     may_choose = facts.may_choose_rows and is_left_to_tracing()
     if may_choose and (result := chosen_rows.run(op, args, kwargs, is_traced=True)) is not None:
         return result
-    access, fetched = facts.access_for(tensors), dict[int, torch.Tensor]()
+    access, uploads = facts.access_for(tensors), dict[int, torch.Tensor]()
     after = next((tensor for tensor in others if tensor.dim() > 1), None)
 
     def fetch(tensor: Any) -> torch.Tensor:
-        if id(tensor) not in fetched:
+        if id(tensor) not in uploads:
             how = PART if any(tensor is each for each in written) else access
+            # The compiler itself takes the schema's word, and nothing updates a quantized weight in passing.
+            if how == UNKNOWN and facts.keeps_operands is not True and _is_quantized(tensor):
+                how = REPEATED
             source, take_view = vars(tensor).get(_VIEW_OF, (tensor.plain, _itself))
-            fetched[id(tensor)] = take_view(
+            uploads[id(tensor)] = take_view(
                 Fetch.op(source, how, is_in_backward(), after, tensor.can_be_captured)
             )
-        return fetched[id(tensor)]
+        return uploads[id(tensor)]
 
     if op is aten.copy_.default and written:
         # AOTAutograd writes a mutated input back this way, once the graph is no longer being functionalized.
@@ -106,9 +122,13 @@ def run(
         return args[0]
     result = op(*map_values(kind, fetch, args), **map_values(kind, fetch, kwargs))
     for tensor in written:
-        Store.op(tensor.plain, fetched[id(tensor)])
-        result = tensor if result is fetched[id(tensor)] else result
+        Store.op(tensor.plain, uploads[id(tensor)])
+        result = tensor if result is uploads[id(tensor)] else result
     return result
+
+
+def _is_quantized(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 2 and (tensor.itemsize == 1 or not tensor.is_floating_point())
 
 
 class _WithParkedGradient(torch.autograd.Function):
