@@ -1,6 +1,5 @@
-"""The calls into CUDA that torch does not offer. The virtual GPU brings a driver of its own."""
+"""The calls into CUDA that torch does not offer, through cuda-bindings. The virtual GPU brings a driver of its own."""
 
-import ctypes
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,21 +11,33 @@ from . import torch_structs
 from .streams import is_capturing, rebuilt
 from .torch_storages import empty_allocators_cache, storage_at
 
-_STREAM_NON_BLOCKING, _CAPTURE_MODE_RELAXED = 1, 2
+_STREAM_NON_BLOCKING = 1
 _REGISTER_PORTABLE, _REGISTER_MAPPED = 1, 2
 
 
 @functools.cache
-def _cuda_runtime() -> Any:
-    # torch loads it for the whole process.
-    return ctypes.CDLL(None)
+def _cuda() -> Any:
+    """Imported late, since a build of torch for the CPU comes without it."""
+    from cuda.bindings import driver
+
+    return driver
 
 
-def _succeeded(status: Any) -> bool:
-    if int(status):
-        # Or the next kernel launch would report this error as its own.
-        _cuda_runtime().cudaGetLastError()
-    return not int(status)
+def _call(name: str, *arguments: Any) -> list[Any]:
+    """Returns the results of a call of the CUDA driver."""
+    status, *results = getattr(_cuda(), name)(*arguments)
+    if status:
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return results
+
+
+@contextmanager
+def _in_the_context_of(device: torch.device) -> Iterator[None]:
+    """A thread has no context until its first call of the CUDA runtime."""
+    with torch.accelerator.device_index(device.index):
+        if not int(_call("cuCtxGetCurrent")[0]):
+            torch.cuda.mem_get_info(device)
+        yield
 
 
 class Memory(NamedTuple):
@@ -50,35 +61,34 @@ class Driver:
         """Makes a stream outside torch's pool of 32, which would hand the same one to the program too."""
         if device.type != "cuda" or torch.version.hip:
             return torch.Stream(device)
-        handle = ctypes.c_void_p()
-        with torch.accelerator.device_index(device.index):
-            create = _cuda_runtime().cudaStreamCreateWithFlags
-            torch.cuda.check_error(create(ctypes.byref(handle), _STREAM_NON_BLOCKING))
-        return rebuilt(torch.Stream, torch.cuda.ExternalStream(handle.value, device))
+        with _in_the_context_of(device):
+            (handle,) = _call("cuStreamCreate", _STREAM_NON_BLOCKING)
+        return rebuilt(torch.Stream, torch.cuda.ExternalStream(int(handle), device))
 
     def pin(self, address: int, nbytes: int, device: torch.device) -> bool:
         """Pins these bytes of host memory, and tells whether CUDA agreed."""
-        register = torch.cuda.cudart().cudaHostRegister
-        with torch.accelerator.device_index(device.index):
+        # The runtime's call would leave its error for the next kernel launch to report.
+        register = functools.partial(_cuda().cuMemHostRegister, address, nbytes)
+        with _in_the_context_of(device):
             choices = (_REGISTER_PORTABLE | _REGISTER_MAPPED, _REGISTER_PORTABLE)
-            return any(_succeeded(register(address, nbytes, flags)) for flags in choices)
+            return any(not register(flags)[0] for flags in choices)
 
     def unpin(self, address: int, device: torch.device) -> None:
         """Waits for all the device's work, since a kernel on any stream may have the address, and unpins."""
         try:
             torch.accelerator.synchronize(device.index)
         finally:  # after some kernel's error too, since the pages are about to be freed
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))
+            with _in_the_context_of(device):
+                _call("cuMemHostUnregister", address)
 
     def note_pinned(self, tensor: torch.Tensor) -> None:
         """Notes that a host tensor lies in pinned memory. CUDA itself tells that from the address."""
 
     def device_address(self, address: int, device: torch.device) -> int | None:
         """Where the GPU sees pinned memory, which under WSL is not where the host does. None if it cannot."""
-        mapped, host = ctypes.c_void_p(), ctypes.c_void_p(address)
-        with torch.accelerator.device_index(device.index):
-            status = _cuda_runtime().cudaHostGetDevicePointer(ctypes.byref(mapped), host, 0)
-        return mapped.value if _succeeded(status) else None
+        with _in_the_context_of(device):
+            status, mapped = _cuda().cuMemHostGetDevicePointer(address, 0)
+        return None if status else int(mapped)
 
     def storage_at(self, address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
         """Makes a CUDA storage of memory that it does not own."""
@@ -128,23 +138,17 @@ class Driver:
     def exempt_from_captures(self) -> Iterator[None]:
         """Lets this thread allocate and wait while a CUDA graph is being captured, on other streams."""
         if torch.version.hip:
-            exchange = _cuda_runtime().hipThreadExchangeStreamCaptureMode
-        else:
-            exchange = _cuda_runtime().cudaThreadExchangeStreamCaptureMode
-        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-        torch.cuda.check_error(exchange(ctypes.byref(mode)))
+            yield
+            return
+        relaxed = _cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        (before,) = _call("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
             yield
         finally:
-            exchange(ctypes.byref(mode))
+            _call("cuThreadExchangeStreamCaptureMode", before)
 
     def capture_id(self, stream: torch.Stream) -> int:
         """Tells one capture of a CUDA graph on the current stream from another. 0 outside a capture."""
         if not is_capturing(stream.device):
             return 0
-        handle = ctypes.c_void_p(rebuilt(torch.cuda.Stream, stream).cuda_stream)
-        status, number = ctypes.c_int(), ctypes.c_ulonglong()
-        # Each version of CUDA has other optional results after these two.
-        results = ctypes.byref(status), ctypes.byref(number), None, None, None, None
-        torch.cuda.check_error(_cuda_runtime().cudaStreamGetCaptureInfo(handle, *results))
-        return number.value
+        return int(_call("cuStreamGetCaptureInfo", rebuilt(torch.cuda.Stream, stream).cuda_stream)[1])

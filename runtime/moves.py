@@ -42,6 +42,8 @@ def from_the_cpu(
         store = compressed(read, layout.nbytes, device, budget, home)
     elif home.place == "disk" and (store := parked_store(tensor)):
         store.ring = device.runtime.host.ring(device.torch_device)
+    elif home.place == "disk" and is_dense(tensor):
+        store = device.runtime.host.new_reflink(dense_bytes(tensor), device.torch_device)
     if store is None:
         store = device.runtime.host.new_store(
             layout.nbytes, device.torch_device, may_pin=home.place != "disk"

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.util
 import io
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.dlpack import to_dlpack
 
 import fxpasses
+from fxpasses.offloading.tensor.recipes import Recipe
+from fxpasses.offloading.tensor.torch_packed import packed
+from fxpasses.runtime import unknown_reads
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.cache.device_cache import cache_of
 from fxpasses.runtime.device import device_of
@@ -42,6 +46,21 @@ class Adapted(nn.Module):
 
     def forward(self, x):
         return self.base(x) + x @ self.down @ self.up.t()
+
+
+class Scaled(nn.Parameter):
+    """A class of a library's own, with a companion."""
+
+
+@torch.library.custom_op("offload_actions::secretly_shrinking", mutates_args=())
+def secretly_shrinking(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """An op that we do not know, and whose schema hides its write."""
+    weight.data[:2].mul_(0.5)
+    return x @ weight.t()
+
+
+def from_integers(integers, scale):
+    return integers.to(scale.dtype) * scale
 
 
 class Model(nn.Module):
@@ -74,10 +93,11 @@ class Model(nn.Module):
 class Side:
     """One of the two models, with what the program keeps beside it."""
 
-    def __init__(self, place, style):
+    def __init__(self, place, style, *, is_ours):
         torch.manual_seed(0)
         self.model, self.style, self.dtype = Model(style.has_experts).to(style.dtype), style, style.dtype
         self.others = [Model(False).to(style.dtype).eval() for _ in range(style.has_another_part)]
+        self.is_ours, self.has_been_packed = is_ours, False
         self.optimizer = self.new_optimizer() if style.is_trained and style.has_an_optimizer_first else None
         self.saved = copy.deepcopy(self.model.state_dict())
         # Tensors, arrays at raw addresses, and replays of graphs. Each of the last two holds its storages.
@@ -256,6 +276,41 @@ def replace_a_weight(side, draw):
 
 
 @action
+def quantize_a_weight(side, draw):
+    layer = side.layer(draw)
+    values = layer.weight.detach()
+    if draw.random() < 0.5:
+        layer.weight = Scaled(values * 0.9, requires_grad=False)
+        layer.weight.scales = values[0].cpu().cuda()
+    else:
+        parts = [(values.cpu() * 256).to(torch.int8).cuda(), torch.full_like(values[:, :1].cpu(), 2**-8).cuda()]
+        weight = packed(Recipe(from_integers, is_by_rows=True), parts) if side.is_ours else from_integers(*parts)
+        layer.weight, side.has_been_packed = nn.Parameter(weight, requires_grad=False), True
+        side.replays.clear()
+    side.renew()
+
+
+@action
+@torch.no_grad()
+def call_an_unknown_op(side, draw):
+    weight = side.layer(draw).weight
+    with mock.patch.object(unknown_reads, "_LEAST_BYTES", 0):
+        return [secretly_shrinking(weight[:2].clone(), weight.detach()) for _ in range(3)]
+
+
+@action
+def go_on_with_a_model_that_a_library_places(side, draw):
+    side.remove_hooks()
+    side.model = Model(side.style.has_experts).to(side.dtype)
+    if side.is_ours and importlib.util.find_spec("accelerate") and draw.random() < 0.5:
+        importlib.import_module("accelerate").cpu_offload(side.model, torch.device("cuda"))
+        side.place(side.style.share)
+    else:
+        side.place(side.style.share, is_on_load=True)
+    side.renew()
+
+
+@action
 def freeze_or_unfreeze(side, draw):
     side.layer(draw).requires_grad_(draw.random() < 0.5)
     side.model.train(draw.random() < 0.5)
@@ -367,6 +422,8 @@ def capture(side, draw):
             logits = side.model(ids)
         storages = [*map(storage_of, (*side.model.parameters(), *side.model.buffers()))]
         side.replays[:] = [lambda: (graph.replay(), ids, storages, logits.clone())[-1]]
+        # Such a graph refuses a later write.
+        return side.replays.pop()() if side.has_been_packed else None
 
 
 @action

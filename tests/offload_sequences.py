@@ -48,7 +48,7 @@ class Style(NamedTuple):
         return torch.__version__ >= "2.16" or not (self.compress or self.pin_limit == 0)
 
 
-def resident(models, share, checkpoint=None):
+def resident(models, share, checkpoint=None, is_on_load=False):
     if checkpoint:
         if next(models[0].parameters()).is_meta:
             models[0].to_empty(device="cpu")
@@ -60,8 +60,11 @@ def resident(models, share, checkpoint=None):
 
 
 def offloaded(style):
-    def place(models, share, checkpoint=None):
+    def place(models, share, checkpoint=None, is_on_load=False):
         nbytes = sum(tensor.nbytes for tensor in (*models[0].parameters(), *models[0].buffers()))
+        if is_on_load:
+            with fxpasses.offload_on_load(int(share * nbytes), style.pin_limit, compress=style.compress):
+                return models[0].cuda()
         checkpoints = checkpoint and [checkpoint, *[None] * style.has_another_part]
         given = (models, checkpoints) if style.has_another_part else (models[0], checkpoint)
         fxpasses.offload(
@@ -108,7 +111,7 @@ def assert_same(actual, expected):
 def first_fault(seed):
     draw, done, thresholds = random.Random(seed), [], gc.get_threshold()
     style = Style.drawn(draw)
-    plain, ours = Side(resident, style), Side(offloaded(style), style)
+    plain, ours = Side(resident, style, is_ours=False), Side(offloaded(style), style, is_ours=True)
     try:
         for chosen in draw.choices(ACTIONS, k=LENGTH):
             done.append(chosen.__name__)

@@ -10,14 +10,19 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy
 import psutil
 
+from . import linux
+
 FOLDER_VARIABLE = "FXPASSES_DISK_FOLDER"
+_LEAST_SHARED_BYTES = 2**18
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs", "/dev/zram", "/dev/ram")
+# A file of the user's, and an offset in it.
+Original = tuple[Path, int]
 
 
 def folder() -> Path:
@@ -75,10 +80,10 @@ class DiskFile:
 
     def _opened_directly(self) -> int:
         """Returns a descriptor that skips the page cache, once it has read a write that is still in there."""
-        descriptor = self._owned(os.open(f"/proc/self/fd/{self._cached}", os.O_RDONLY | os.O_DIRECT))
+        descriptor = self._owned(linux.opened_directly(self._cached))
         written, page = os.urandom(mmap.PAGESIZE), mmap.mmap(-1, mmap.PAGESIZE)
-        os.pwrite(self._cached, written, 0)
-        os.preadv(descriptor, [page], 0)
+        self.write(0, memoryview(written))
+        linux.read_at(descriptor, self._mapping, 0, memoryview(page))
         if page[:] != written:
             raise OSError("a direct read misses an earlier write")
         return descriptor
@@ -90,7 +95,7 @@ class DiskFile:
     def allocate(self, offset: int, nbytes: int) -> None:
         """Or a write to the mapping would kill the process when the disk is full."""
         with _naming_the_folder(self.folder, nbytes):
-            os.posix_fallocate(self._cached, offset, nbytes)
+            linux.allocate(self._cached, offset, nbytes)
 
     def take(self, nbytes: int) -> tuple[int, numpy.ndarray]:
         """Gives the offset of some unused pages, and their mapping. They are freed when that is dropped."""
@@ -103,8 +108,7 @@ class DiskFile:
     def _free(self, offset: int, nbytes: int, process: int) -> None:
         # A forked child shares the file. And where it cannot have holes, they wait until it is closed.
         if os.getpid() == process and nbytes:
-            with suppress(OSError):
-                self._mapping.madvise(mmap.MADV_REMOVE, offset, nbytes)
+            linux.advise(self._mapping, "REMOVE", offset, nbytes)
 
     def free_the_rest(self) -> None:
         self._free(self._nbytes - self.free_bytes, self.free_bytes, os.getpid())
@@ -112,14 +116,19 @@ class DiskFile:
     def write(self, offset: int, values: memoryview) -> None:
         with _naming_the_folder(self.folder, len(values)):
             while values:
-                count = os.pwrite(self._cached, values, offset)
+                count = linux.write_at(self._cached, self._mapping, offset, values)
                 values, offset = values[count:], offset + count
+
+    def share(self, offset: int, original: Original, nbytes: int) -> bool:
+        """Makes these whole pages a reflink of the original's, and tells whether the file system could."""
+        return linux.reflink(*original, self._cached, offset, nbytes)
 
     def read(self, offset: int, target: memoryview, *, is_cached: bool) -> None:
         """The offset, the target and its length must be whole pages."""
         with _naming_the_folder(self.folder, len(target)):
+            descriptor = self._cached if is_cached else self._direct
             while target:
-                if not (count := os.preadv(self._cached if is_cached else self._direct, [target], offset)):
+                if not (count := linux.read_at(descriptor, self._mapping, offset, target)):
                     raise OSError(None, "The file has been cut short")
                 target, offset = target[count:], offset + count
 
@@ -133,6 +142,8 @@ class Disk:
         self._sizes: dict[int, int] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
+        # By our folder and the device of a user's file.
+        self._has_reflinks: dict[tuple[Path, int], bool] = {}
 
     @property
     def piece_count(self) -> int:
@@ -156,6 +167,14 @@ class Disk:
         finally:
             with self._lock:
                 file.free_the_rest()
+
+    def original_of(self, values: numpy.ndarray) -> Original | None:
+        """Returns where these bytes are in a file, if ours can share its blocks."""
+        if len(values) < _LEAST_SHARED_BYTES or not (found := linux.file_behind(values.ctypes.data, len(values))):
+            return None
+        if (key := (folder(), found[0].stat().st_dev)) not in self._has_reflinks:
+            self._has_reflinks[key] = DiskFile(mmap.PAGESIZE).share(0, (found[0], 0), mmap.PAGESIZE)
+        return found if self._has_reflinks[key] else None
 
     def take(self, nbytes: int) -> tuple[DiskFile, int, numpy.ndarray]:
         """Gives a file, an offset in it and the mapping of `nbytes` from there, which must be whole pages."""

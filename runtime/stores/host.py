@@ -1,5 +1,6 @@
 """Makes the stores that are not the GPU's: pinned ones up to the limit, and past it those in files."""
 
+import mmap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,15 @@ class Host:
 
     def new_file(self, nbytes: int, device: torch.device, *, has_ring: bool = True) -> FileStore:
         return FileStore(nbytes, device, self._driver, self.disk, self.ring(device) if has_ring else None)
+
+    def new_reflink(self, values: torch.Tensor, device: torch.device) -> FileStore | None:
+        """Returns a store with these bytes of a mapped file, which costs no write. None if that cannot be."""
+        if (original := self.disk.original_of(values.numpy())) is None:
+            return None
+        skew = original[1] % mmap.PAGESIZE
+        store = FileStore(values.nbytes, device, self._driver, self.disk, self.ring(device), skew)
+        store.share(values, original)
+        return store
 
     def new_store(self, nbytes: int, device: torch.device, *, may_pin: bool = True) -> HostStore:
         """Returns a store that is pinned if it may be, else in a file. Nothing is queued on its memory."""

@@ -84,7 +84,7 @@ class Ring:
         ]
         with self._lock:
             wanted = [chunk for chunk, _, _ in parts]
-            if sum(target.nbytes for target, _ in pieces) == source.nbytes:
+            if sum(target.nbytes for target, _ in pieces) > source.nbytes - mmap.PAGESIZE:
                 guesses = (chunk for each in upcoming for chunk in self._chunks(each, 0, each.nbytes))
                 wanted += itertools.islice(guesses, _SLOTS)
             unread = self._keep_reads_for(wanted)

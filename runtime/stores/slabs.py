@@ -6,11 +6,13 @@ allocator would round each request up to a power of two.
 
 import bisect
 import functools
+import itertools
 import mmap
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import numpy
 import torch
@@ -18,6 +20,7 @@ import torch
 from fxpasses.runtime.deferred import DeferredWork
 from fxpasses.runtime.driver import Driver
 
+from . import linux
 from .pages import address_of, new_pages
 from .store import Streams, whole_pages
 
@@ -25,6 +28,8 @@ from .store import Streams, whole_pages
 _MOST_SLAB_BYTES = 2**28
 # A slab that nobody has planned for adds one part in this many to what is pinned.
 _PINNED_FOR_EACH_GROWTH = 8
+# A smaller slab is pinned in about the time that a thread takes to start.
+_LEAST_PINNED_AHEAD = 2**25
 
 
 class Slab:
@@ -89,6 +94,9 @@ class Slabs:
         self.unmapped_devices: set[torch.device] = set()
         self._slabs: list[Slab] = []
         self._expected: deque[int] = deque()
+        # While models are being loaded, a thread pins the next slab beside the filling of this one.
+        self._load_count = 0
+        self._next: Future[Slab | None] | None = None
         # For each device, the streams that may still use its free ranges.
         self._earlier_streams: dict[torch.device, Streams] = defaultdict(dict)
         # The mappings that CUDA graphs have seen. They hold no memory, but keep their addresses taken.
@@ -104,9 +112,22 @@ class Slabs:
         """Sizes new slabs to fit these requests exactly, if the block makes them in this order."""
         before, self._expected = self._expected, deque(map(whole_pages, sizes))
         try:
-            yield
+            with self.pinning_ahead() if self._expected else nullcontext():
+                yield
         finally:
             self._expected = before
+
+    @contextmanager
+    def pinning_ahead(self) -> Iterator[None]:
+        """For a block that is likely to fill one slab after another."""
+        self._load_count += 1
+        try:
+            yield
+        finally:
+            with self.deferred.lock:
+                self._load_count -= 1
+                if self._add_the_next():
+                    self.release_empty()
 
     def take(self, nbytes: int, device: torch.device, limit: int) -> tuple[Extent, torch.Tensor] | None:
         """Returns an extent and its bytes, which free it when dropped. None if the limit or CUDA refuses.
@@ -147,27 +168,57 @@ class Slabs:
         return None
 
     def _in_a_new_slab(self, nbytes: int, device: torch.device, limit: int) -> Extent | None:
-        if self.nbytes + nbytes > limit:
+        extent = self._in_a_hole(nbytes, device) if self._add_the_next() else None
+        if extent is None and self.nbytes + nbytes > limit:
             self._release_empty(even_spare=True)
-        size = self._slab_bytes(nbytes, limit - self.nbytes)
-        while size >= nbytes:
-            if self._driver.pin((slab := Slab(size, device)).address, size, device):
-                if device not in self.unmapped_devices:
-                    slab.device_address = self._driver.device_address(slab.address, device)
-                self._slabs.append(slab)
-                self.nbytes += size
-                return self._in_a_hole(nbytes, device)
+        size = self._slab_bytes(nbytes, limit - self.nbytes, self._expected)
+        while extent is None and size >= nbytes:
+            if self._add(self._pinned(size, device)):
+                extent = self._in_a_hole(nbytes, device)
             # Some machines stop far below our limit, and may still have room for less.
             size = max(whole_pages(size // 2), nbytes) if size > nbytes else 0
-        return None
+        if extent and self._load_count:
+            self._start_the_next(extent, limit - self.nbytes)
+        return extent
 
-    def _slab_bytes(self, nbytes: int, room: int) -> int:
+    def _pinned(self, nbytes: int, device: torch.device) -> Slab | None:
+        if not self._driver.pin((slab := Slab(nbytes, device)).address, nbytes, device):
+            return None
+        if device not in self.unmapped_devices:
+            slab.device_address = self._driver.device_address(slab.address, device)
+        return slab
+
+    def _add(self, slab: Slab | None) -> bool:
+        if slab:
+            self._slabs.append(slab)
+            self.nbytes += slab.nbytes
+        return slab is not None
+
+    def _add_the_next(self) -> bool:
+        future, self._next = self._next, None
+        return self._add(future.result() if future else None)
+
+    def _start_the_next(self, latest: Extent, room: int) -> None:
+        totals = itertools.accumulate(self._expected)
+        later = [size for size, total in zip(self._expected, totals, strict=True) if total > latest.slab.nbytes]
+        first = later[0] if later else latest.nbytes
+        size = self._slab_bytes(first, room, later) if later or not self._expected else 0
+
+        def pin() -> Slab | None:
+            with self._driver.exempt_from_captures():
+                return self._pinned(size, latest.slab.device)
+
+        if size >= max(first, _LEAST_PINNED_AHEAD) and self._driver.is_real:
+            self._next = (thread := ThreadPoolExecutor(1, "fxpasses pinning")).submit(pin)
+            thread.shutdown(wait=False)
+
+    def _slab_bytes(self, nbytes: int, room: int, expected: Sequence[int]) -> int:
         total = 0
-        for size in self._expected:
+        for size in expected:
             if total + size > min(_MOST_SLAB_BYTES, room):
                 break
             total += size
-        if not self._expected:
+        if not expected:
             # More of the same size usually follow, and would leave any remainder unused.
             growth = min(self.nbytes // _PINNED_FOR_EACH_GROWTH, _MOST_SLAB_BYTES)
             total = growth - growth % max(nbytes, mmap.PAGESIZE)
@@ -191,5 +242,5 @@ class Slabs:
                 self.nbytes -= slab.nbytes
                 self._driver.unpin(slab.address, slab.device)
                 if slab.is_in_graphs:
-                    slab.mapping.madvise(mmap.MADV_DONTNEED)
+                    linux.advise(slab.mapping, "DONTNEED")
                     self._retired.append(slab.mapping)

@@ -400,9 +400,9 @@ def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 def test_an_unknown_op_that_keeps_reading_a_large_weight_in_place_is_named():
     model = fxpasses.offload(layers(3, width=512), 2**21)
     x = torch.ones(1, 512, device="cuda")
-    product(x, model[0][0].weight)
+    product(x[:, :8], model[0][0].weight[:8])
     with pytest.warns(RuntimeWarning, match="offload_tests::product reads offloaded weights in place"):
-        product(x, model[0][0].weight)
+        product(x[:, :8], model[0][0].weight[:8])
 
 
 def test_another_budget_may_follow_and_so_may_another_stream():

@@ -3,6 +3,7 @@
 import importlib
 import importlib.abc
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -17,6 +18,8 @@ _HOOKS = {
     "torch._inductor.codegen.cpp_wrapper_gpu": (".torch_triton_setup", "refuse_cpp_wrapper"),
     "triton": (".torch_triton_setup", "fit_triton"),
 }
+# The card has no values for these, so they stay empty. Their libraries then use their kernels in plain torch.
+_NATIVE_KERNELS = ("bitsandbytes.backends.cuda.ops",)
 
 
 class _Loader:
@@ -29,6 +32,8 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in _NATIVE_KERNELS:
+            return
         self._loader.exec_module(module)
         owner, function = _HOOKS[module.__name__]
         getattr(importlib.import_module(owner, __package__), function)(module)
@@ -36,7 +41,9 @@ class _Loader:
 
 class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name not in _HOOKS:
+        # Not by `current_mode`, whose module imports torch before we could hook it.
+        is_left_empty = name in _NATIVE_KERNELS and os.environ["FXPASSES_CARD_MODE"] != "timing"
+        if name not in _HOOKS and not is_left_empty:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)

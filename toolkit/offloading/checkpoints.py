@@ -98,7 +98,7 @@ def _fill(model: nn.Module, location: Location, park_any: Park, undo: ExitStack)
         twin: Callable[[], nn.Module] | None = None
         if transformers.is_model(model):
             state, twin = transformers.converted(model, state, park, str(location))
-            transformers.load_generation_settings(model, Path(location).expanduser())
+            transformers.load_generation_settings(model, Path(location).expanduser(), undo)
         elif diffusers.is_model(model):
             diffusers.rename_older_keys(model, state)
             twin = lambda: diffusers.twin_without_weights(model)  # noqa: E731
@@ -205,5 +205,6 @@ def _refuse_quantized(own: Tensors, stored: Tensors, location: str) -> None:
             and kind != torch.bool
         ):
             raise ValueError(
-                f"{name} is quantized in {location}, as {kind}. Load it with its library, then offload it"
+                f"{name} is quantized in {location}, as {kind}. "
+                "Load it with its library, within fxpasses.offload_on_load()"
             )

@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxpasses.devices import with_index
 from fxpasses.runtime.budget import Budget
+from fxpasses.runtime.device import device_of
 from fxpasses.runtime.torch_storages import is_in_backward
 
 from .adapters import loaders, savers, transformers_formats
@@ -81,6 +83,7 @@ class Load:
         if self._opened is None:
             self._opened = ExitStack()
             self._opened.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_call))
+            self._opened.enter_context(device_of(with_index(self.gpu)).runtime.host.slabs.pinning_ahead())
             self._bar = self._opened.enter_context(progress_bar(None))
 
     @torch.compiler.disable

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.output_code import CompiledFxGraph
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer, optimizer
@@ -83,6 +84,8 @@ def install() -> None:
     # Triton's launcher takes a tensor's address, which would then count as kept.
     if importlib.util.find_spec("triton"):
         _wrap(importlib.import_module("triton").JITFunction, "run", torch_dispatch.launch)
+    # It fails on a subclass, and torch then takes the kernel to write to all its operands.
+    _wrap(triton_kernel_wrap, "generate_ttir", torch_higher_order.with_samples)
     # There is no hook for a new optimizer, nor one for every optimizer's load.
     _wrap(Optimizer, "add_param_group", _add_param_group)
     _wrap(Optimizer, "load_state_dict", _load_optimizer)

@@ -1,11 +1,40 @@
-// Finds a driver call by name, for libraries that do not link against the driver.
+// Finds a driver call by name, for libraries that do not link against the driver. And the driver's calls that
+// are the runtime's under another name.
 #include <dlfcn.h>
 
 #include "card.h"
 
 namespace card {
 
+namespace {
+
+// Only the runtime has a last error.
+CUresult as_the_drivers(cudaError_t code) {
+  if (code) cudaGetLastError();
+  return CUresult(code);
+}
+
+}  // namespace
+
 extern "C" {
+
+CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
+  return as_the_drivers(cudaStreamCreateWithFlags(handle, flags));
+}
+
+CUresult cuMemHostRegister(void* address, size_t size, unsigned flags) {
+  return as_the_drivers(cudaHostRegister(address, size, flags));
+}
+
+CUresult cuMemHostUnregister(void* address) { return as_the_drivers(cudaHostUnregister(address)); }
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* on_device, void* address, unsigned flags) {
+  return as_the_drivers(cudaHostGetDevicePointer(reinterpret_cast<void**>(on_device), address, flags));
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return as_the_drivers(cudaThreadExchangeStreamCaptureMode(reinterpret_cast<cudaStreamCaptureMode*>(mode)));
+}
 
 CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* status) {
   // The headers give the newest version of a call its plain name.

@@ -135,6 +135,17 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
   return cudaStreamIsCapturing(handle, status);
 }
 
+CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                const CUgraphNode**,
+#if CUDART_VERSION >= 13000
+                                const CUgraphEdgeData**,
+#endif
+                                size_t*) {
+  if (id) *id = reinterpret_cast<uintptr_t>(stream_of(handle).capture);
+  if (graph) *graph = reinterpret_cast<CUgraph>(stream_of(handle).capture);
+  return cuStreamIsCapturing(handle, status);
+}
+
 cudaError_t cudaGraphGetNodes(cudaGraph_t handle, cudaGraphNode_t* nodes, size_t* count) {
   if (nodes) return lacks("the nodes of cudaGraphGetNodes");
   auto& all = *reinterpret_cast<Graph*>(handle)->nodes;

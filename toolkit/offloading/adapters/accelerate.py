@@ -40,7 +40,7 @@ def bring_back_weights(model: nn.Module, park: Callable[[torch.Tensor], torch.Te
         if type(tensor) not in (torch.Tensor, nn.Parameter):
             raise ValueError(
                 f"accelerate has offloaded a {name} of the class {type(tensor).__name__}, which cannot be "
-                'taken from it. Load the model with device_map="cpu"'
+                "taken from it. Load the model within fxpasses.offload_on_load()"
             )
     # Tied weights are one meta tensor until the first call, and in RAM they share their values for good.
     made: dict[object, torch.Tensor] = {}

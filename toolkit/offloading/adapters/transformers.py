@@ -42,13 +42,14 @@ def tie_again(model: Any, modules: Collection[nn.Module]) -> None:
                 setattr(module, attribute, tied)
 
 
-def load_generation_settings(model: Any, location: Path) -> None:
+def load_generation_settings(model: Any, location: Path, undo: contextlib.ExitStack) -> None:
     """Reads them as `from_pretrained` does, unless the program has changed the model's own."""
     from transformers import GenerationConfig
 
     folder = location if location.is_dir() else location.parent
     is_stored = model.can_generate() and (folder / "generation_config.json").exists()
     if is_stored and model.generation_config == GenerationConfig.from_model_config(model.config):
+        undo.callback(setattr, model, "generation_config", model.generation_config)
         model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
@@ -64,7 +65,7 @@ def converted(
     from transformers.modeling_utils import LoadStateDictConfig
 
     if getattr(model.config, "quantization_config", None):
-        raise ValueError(f"{location} is quantized. Load it with from_pretrained, and offload the result")
+        raise ValueError(f"{location} is quantized. Call from_pretrained within fxpasses.offload_on_load()")
     twin = _twin_on_meta(model)
     settings = LoadStateDictConfig(
         pretrained_model_name_or_path=location,

@@ -75,7 +75,15 @@ def _compressed_experts(convert: Any, op: Any, input_dict: dict[str, Any], *args
     return {key: torch.stack([expert(key, at) for at in range(len(input_dict[key]))]) for key in names}
 
 
+def _known_format(is_known: Any, config: dict[str, Any]) -> bool:
+    """transformers would go on with a warning, and with random weights."""
+    if not is_known(config):
+        raise ValueError(f"transformers does not know the quantization {config.get('quant_method')!r}")
+    return True
+
+
 _REPLACEMENTS = {
+    ("quantizers.auto", "AutoHfQuantizer.supports_quant_method"): _known_format,
     ("integrations.mxfp4", "dequantize_convertops"): _mxfp4,
     ("integrations.finegrained_fp8", "Fp8Dequantize._dequantize_one"): _fp8,
     ("integrations.compressed_tensors", "CompressedTensorsDequantize.convert"): _compressed_experts,

@@ -1,6 +1,7 @@
 """Runs an op that has an offloaded operand: on an upload if it is a read that we know, and else in place."""
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -176,6 +177,8 @@ class _Call:
             block, upload = self._watched.popitem()
             with block.device.lock:
                 upload.store_changes()
+            if tensor_count(upload.storage) > 1:
+                gc.collect()
             if tensor_count(upload.storage) > 1:
                 self._facts.keeps_operands = True
                 raise RuntimeError(

@@ -14,9 +14,10 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from fxpasses.analysis.dialect import Fetch, Store
 from fxpasses.analysis.dialect.weights import REPEATED
 from fxpasses.runtime import access
-from fxpasses.runtime.torch_storages import is_in_backward
+from fxpasses.runtime.torch_storages import is_in_backward, untraced, without_modes
 
 from .operands import map_values, values_in
+from .torch_identity import is_offloaded
 from .torch_traced import is_tracing
 
 
@@ -49,6 +50,14 @@ def mend_older_torch(kind: Any) -> None:
     utils._collect_fake_inputs = lambda inputs: [fake for each in inputs for fake in fake_of(each)]
 
 
+def with_samples(generate_ttir: Any, kernel: Any, kwargs: dict[str, Any], *args: Any, **options: Any) -> Any:
+    """Stands in for the function with which torch finds out what a Triton kernel writes."""
+    if any(map(is_offloaded, values_in(torch.Tensor, kwargs))):
+        with untraced(), without_modes():
+            kwargs = map_values(torch.Tensor, lambda each: torch.empty(2, dtype=each.dtype, device="cpu"), kwargs)
+    return generate_ttir(kernel, kwargs, *args, **options)
+
+
 def _run_on_uploads(kind: type, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     weights = {id(weight): weight for weight in values_in(kind, (args, kwargs))}
     is_traced = is_tracing(weights.values())
@@ -62,7 +71,7 @@ def _run_on_uploads(kind: type, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     plain_args, plain_kwargs = map_values(kind, lambda weight: copies[id(weight)], (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     if op is triton_kernel_wrap.triton_kernel_wrapper_mutation:
-        call = (plain_kwargs[name] for name in _KERNEL_ARGUMENTS)
+        call = (kwargs[name] for name in _KERNEL_ARGUMENTS)
         for name in triton_kernel_wrap.get_mutated_tensors(*call):
             if isinstance(weight := kwargs["kwargs"][name], kind):
                 Store.op(weight.plain, copies[id(weight)])  # type: ignore[attr-defined]

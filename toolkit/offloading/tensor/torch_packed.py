@@ -79,6 +79,8 @@ class _Packing:
         weight._packing = self
         if not torch_traced.is_tracing():
             torch_structs.refuse_address(storage_of(weight), _NO_ADDRESS)
+            # As any storage, it keeps the weight's memory alive.
+            vars(storage_of(weight))["packing"] = self
         return weight
 
 
@@ -205,6 +207,10 @@ def unpack(weight: PackedWeight) -> torch.Tensor:
     """Makes it a tensor with memory of its own, and returns it. Each of its views follows at its next use."""
     packing = weight._packing
     if packing.recipe is not None:
+        if any(block.is_held_by_a_graph for block in filter(None, map(block_of, packing.parts))):
+            raise RuntimeError(
+                "a CUDA graph reads this weight packed, and would miss a write to it. Drop the graph first"
+            )
         with torch.no_grad(), torch.inference_mode(weight.is_inference()):
             values = packing.expanded(packing.parts)
         if source := block_of(packing.parts[0]):
