@@ -11,8 +11,10 @@ import importlib.util
 import multiprocessing
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import diffusers
 import torch
@@ -30,10 +32,10 @@ from .timing import GIB, GPU, link_time, run_named, time_of
 
 # FLUX.1's own: dev's, and schnell's for the runs from disk, which are slow.
 STEPS, STEPS_FROM_DISK = 28, 4
-TARGET = 1.2
+TARGET, LITTLE_PINNED_TARGET = 1.2, 1.15
 
 
-def _by_groups(level: str, pipeline: Any, folder: str | None = None) -> None:
+def by_groups(level: str, pipeline: Any, folder: str | None = None) -> None:
     """As diffusers' guide has it. T5 goes by leaf, since its blocks are not its own children."""
     options = {"use_stream": True, "record_stream": True}
     for name, by in (("transformer", level), ("text_encoder_2", "leaf_level")):
@@ -127,8 +129,8 @@ def by_default() -> bool:
 def beside_diffusers() -> bool:
     peers = {
         "enable_model_cpu_offload": diffusers.DiffusionPipeline.enable_model_cpu_offload,
-        "groups with streams, by block": functools.partial(_by_groups, "block_level"),
-        "groups with streams, by leaf": functools.partial(_by_groups, "leaf_level"),
+        "groups with streams, by block": functools.partial(by_groups, "block_level"),
+        "groups with streams, by leaf": functools.partial(by_groups, "leaf_level"),
     }
     return all([_beside(name, place) for name, place in peers.items()])
 
@@ -142,10 +144,28 @@ def beside_mmgp() -> bool:
 
 def from_disk() -> bool:
     with tempfile.TemporaryDirectory(dir=disk.folder()) as folder:
-        theirs = _apart(functools.partial(_by_groups, "block_level", folder=folder), is_from_disk=True)
+        theirs = _apart(functools.partial(by_groups, "block_level", folder=folder), is_from_disk=True)
     ours = _apart(_ours(_within(theirs), theirs.host_bytes), is_from_disk=True)
     print(f"  groups with streams, by block, from disk: {theirs}; fxpasses: {ours}", flush=True)
     return ours.seconds <= theirs.seconds
+
+
+def _later_image_time(pinned: int) -> float:
+    """Our files are never written here, so the page cache makes their pages of zeros."""
+    pipeline = flux()
+    with without_copying_values(), mock.patch.object(disk.DiskFile, "write"), warnings.catch_warnings(action="ignore"):
+        fxpasses.offload(pipeline, max_pinned_bytes=pinned)
+    return [seconds(lambda: pipeline("a", num_inference_steps=STEPS, output_type="pt")) for _ in range(3)][-1]
+
+
+def with_little_pinned() -> bool:
+    """As under Windows or WSL, where the rest of the weights is in the page cache."""
+    times = []
+    for pinned in (64 * GIB, GIB):
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            times.append(process.submit(_later_image_time, pinned).result())
+    print(f"  {times[1]:.1f} s with 1 GiB pinned: {times[1] / times[0]:.2f} times its pinned time", flush=True)
+    return times[1] <= LITTLE_PINNED_TARGET * times[0]
 
 
 def _stacks(widths: list[int], device: torch.device | str = "cpu") -> list[nn.Module]:
@@ -191,6 +211,7 @@ RUNS: dict[str, Callable[[], bool]] = {
     "diffusers": beside_diffusers,
     "mmgp": beside_mmgp,
     "disk": from_disk,
+    "little-pinned": with_little_pinned,
 }
 
 if __name__ == "__main__":

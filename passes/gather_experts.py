@@ -1,5 +1,6 @@
 """The pass that has a graph read only the chosen experts of an offloaded weight."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,7 +8,8 @@ from typing import ClassVar
 import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import Fetch, FetchChosen, Store
+from fxpasses.analysis.cost.fusion import can_fuse
+from fxpasses.analysis.dialect import Fetch, FetchChosen, FetchRows, Store
 from fxpasses.analysis.dialect.experts import GROUPED_OPS, chosen_read, grouped_operands
 from fxpasses.analysis.graph.aliases import owner_of
 from fxpasses.analysis.graph.effects import Effect, effect_of
@@ -60,6 +62,10 @@ class GatherExperts(Pass):
                     yield from self._rewrite_read(fetch, steps, reader)
             if not fetch.node.users:
                 graph.erase_node(fetch.node)
+        for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
+            has_one_row = statically_known(value_of(product).shape[1] == 1)
+            if has_one_row and value_of(product).dtype != torch.float64 and _is_expanded_from_rows(product.args[1]):
+                yield self.applied(_as_a_sum(product), "these experts are multiplied as they are expanded")
 
     def _rewrite_read(self, fetch: Fetch, steps: list[fx.Node], reader: fx.Node) -> Iterator[Remark]:
         these = f"these {hinted_bytes(value_of(fetch.node)):,} bytes"
@@ -103,6 +109,29 @@ def _fetch_chosen(fetch: Fetch, steps: list[fx.Node], reader: fx.Node) -> fx.Nod
     # They now depend on the offsets.
     for step in steps:
         reader.prepend(step)
+    return new
+
+
+def _is_expanded_from_rows(experts: fx.Node) -> bool:
+    """Whether kernels that Inductor can fuse make them of the chosen rows of a quantized weight."""
+    seen, unvisited = set(), [experts]
+    while unvisited:
+        if (node := unvisited.pop()).target is FetchRows.op:
+            if value_of(node).itemsize == 1 or not value_of(node).is_floating_point():
+                return True
+        elif node not in seen and can_fuse(node):
+            seen.add(node)
+            unvisited += node.all_input_nodes
+    return False
+
+
+def _as_a_sum(product: fx.Node) -> fx.Node:
+    """A library's matmul would need the expanded experts in memory, which is many times their bytes."""
+    call, cast = functools.partial(insert_call, before=product), torch.ops.prims.convert_element_type.default
+    rows, experts = (call(cast, each, torch.float32) for each in product.args)
+    terms = call(aten.mul.Tensor, rows, call(aten.permute.default, experts, [0, 2, 1]))
+    sums = call(cast, call(aten.sum.dim_IntList, terms, [2]), value_of(product).dtype)
+    replace(product, new := call(aten.unsqueeze.default, sums, 1))
     return new
 
 

@@ -123,8 +123,8 @@ def test_a_model_that_fits_expanded_is_its_librarys_own(name, written):
 
 @torch.no_grad()
 def test_a_packed_weight_refuses_a_write_only_while_a_cuda_graph_reads_it(written):
-    layer = offloaded_on_load(*written("gguf")).model.layers[0].mlp
-    wanted = layer(x := torch.ones(1, 256, device="cuda"))
+    layer = offloaded_on_load(*written("fp8_in_blocks")).model.layers[0].mlp
+    wanted = layer(x := torch.ones(1, 256, device="cuda", dtype=torch.bfloat16))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = layer(x)
     with pytest.raises(RuntimeError, match="reads this weight packed"):

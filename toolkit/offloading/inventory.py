@@ -217,9 +217,11 @@ def _kind_of(entry: Entry, largest: int, has_adapters: bool) -> Kind:
         return Kind.FIXED
     is_vector = sum(size > 1 for size in entry.tensors[0].shape) <= 1 and len(entry.tensors) == 1
     is_minor = entry.nbytes * _MUCH_LARGER <= largest or (is_vector and entry.nbytes < largest)
-    if (entry.nbytes <= SMALL_BYTES and is_minor) or (has_adapters and entry.is_trained):
-        return Kind.SMALL
     is_looked_up = all(isinstance(slot.module, (nn.Embedding, nn.EmbeddingBag)) for slot in entry.slots)
+    # A quantized model's embedding requires a gradient only because nobody has frozen it.
+    is_an_adapter = has_adapters and entry.is_trained and (is_minor or not is_looked_up)
+    if (entry.nbytes <= SMALL_BYTES and is_minor) or is_an_adapter:
+        return Kind.SMALL
     return Kind.TABLE if is_looked_up and not entry.usage.is_read_by_a_matmul else Kind.MATRIX
 
 

@@ -37,7 +37,7 @@ def watch(is_loading: Callable[[], Any]) -> None:
     wrap("transformers.modeling_utils", _LOADER, functools.partial(while_loading, converting))
 
 
-def _mxfp4(_: Any, blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> nn.Parameter:
+def packed_mxfp4(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(packed(Recipe(_expanded_mxfp4, (dtype,), is_by_rows=True), [blocks, scales]))
 
 
@@ -84,7 +84,7 @@ def _known_format(is_known: Any, config: dict[str, Any]) -> bool:
 
 _REPLACEMENTS = {
     ("quantizers.auto", "AutoHfQuantizer.supports_quant_method"): _known_format,
-    ("integrations.mxfp4", "dequantize_convertops"): _mxfp4,
+    ("integrations.mxfp4", "dequantize_convertops"): lambda _, *args, **kwargs: packed_mxfp4(*args, **kwargs),
     ("integrations.finegrained_fp8", "Fp8Dequantize._dequantize_one"): _fp8,
     ("integrations.compressed_tensors", "CompressedTensorsDequantize.convert"): _compressed_experts,
     ("integrations.gguf.gguf_conversion_mapping", "Dequantize.convert"): transformers_gguf.convert,

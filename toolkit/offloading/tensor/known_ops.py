@@ -101,6 +101,7 @@ class OpFacts:
         self.access = listed or (ONCE if is_once else PART if is_trusted else UNKNOWN)
         # Of an unknown one: whether it may hold an operand after its call. None until a call has shown that.
         self.keeps_operands = True if _HOLDS_OPERANDS.search(op.namespace) else None
+        self.could_keep_operands = True
 
     def access_for(self, operands: list[torch.Tensor]) -> str:
         """A pointwise op reads an operand many times if it broadcasts it."""
@@ -115,5 +116,5 @@ class OpFacts:
 def facts_of_a_kernel(name: str) -> OpFacts:
     """A Triton kernel is an unknown op that has no way to keep a tensor."""
     facts = OpFacts(torch.ops.aten.rrelu_with_noise.default)  # as one of torch's that writes in secret
-    facts.name, facts.keeps_operands = f"the Triton kernel {name}", False
+    facts.name, facts.keeps_operands, facts.could_keep_operands = f"the Triton kernel {name}", False, False
     return facts

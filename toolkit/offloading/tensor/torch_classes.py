@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .torch_identity import CLASS_RULES
-from .torch_tensor import OffloadedTensor, inner_alias
+from .torch_identity import CLASS_RULES, is_traced, plain_aliases
+from .torch_tensor import OffloadedTensor, hidden_from_dynamo, inner_alias
 
 
 @functools.cache
@@ -22,17 +22,32 @@ def offloaded_class(kind: Any) -> type | None:
     has_a_dispatch = kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
     if has_a_dispatch or issubclass(kind, nn.parameter.UninitializedTensorMixin):
         return None
+
+    def unflatten(*arguments: Any) -> torch.Tensor:
+        tensor = OffloadedTensor.__tensor_unflatten__(*arguments)
+        tensor.__class__ = offloaded_class(kind)
+        return tensor
+
     members = {
+        "__tensor_unflatten__": staticmethod(unflatten),
         "__module__": kind.__module__,
         "__torch_function__": _torch_function_of(kind),
         "plain_class": kind,
-        # Not cached, since such classes pass their `__dict__` to a constructor, or pickle it.
-        "plain": property(inner_alias),
+        "plain": property(_plain),
     }
     try:
         return _metaclass(type(kind))(kind.__name__, (kind, OffloadedTensor), members)
     except TypeError:
         return None
+
+
+@hidden_from_dynamo
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    if is_traced(tensor):
+        return vars(tensor)["plain"]
+    if tensor not in plain_aliases:
+        plain_aliases[tensor] = inner_alias(tensor)
+    return plain_aliases[tensor]
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Runs an op that has an offloaded operand: on an upload if it is a read that we know, and else in place."""
 
 import functools
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -22,6 +21,7 @@ from . import chosen_rows, copies, flat_vectors, gradient_ops, torch_traced
 from .known_ops import NOTHING, OpFacts, facts_of_a_kernel
 from .operands import map_values, values_in, written_arguments
 from .torch_identity import (
+    forget_plain,
     gain_class,
     is_offloaded,
     is_traced,
@@ -165,7 +165,8 @@ class _Call:
                         access.note_write_on(block, self._writes[block][0])
                     block.take_back()
         for block, (stream_id, tensors_before) in self._writes.items():
-            if stream_id == ANY_STREAM and tensor_count(block.storage) > tensors_before:
+            is_unknown = stream_id == ANY_STREAM and self._facts.could_keep_operands
+            if is_unknown and tensor_count(block.storage) > tensors_before:
                 block.note_plain_alias()
                 self._facts.keeps_operands = True
         if self._writes and self._facts.keeps_operands is None:
@@ -177,9 +178,7 @@ class _Call:
             block, upload = self._watched.popitem()
             with block.device.lock:
                 upload.store_changes()
-            if tensor_count(upload.storage) > 1:
-                gc.collect()
-            if tensor_count(upload.storage) > 1:
+            if self._facts.could_keep_operands and tensor_count(upload.storage) > 1:
                 self._facts.keeps_operands = True
                 raise RuntimeError(
                     f"{self._facts.name} has kept a view of the offloaded {block.name}, and that view is of a "
@@ -311,7 +310,7 @@ def _reshape(op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list
             access.use(block)
             loans.enter_context(lent([block]))
             block.disarm()
-            vars(tensor).pop("plain", None)
+            forget_plain(tensor)
         with past_our_class():
             result = op(*args, **kwargs)
     if op is aten._cudnn_rnn_flatten_weight.default and blocks and type(result) is torch.Tensor:

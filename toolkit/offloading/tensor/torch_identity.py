@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._guards import CompileContext, TracingContext
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxpasses.runtime import torch_structs
 
@@ -17,6 +18,8 @@ OWN_ATTRIBUTES = ("plain", "_is_param")
 # Each gives the offloaded class that stands for a tensor's own, or None if it does not know that. The
 # first answer counts.
 CLASS_RULES: list[Callable[[torch.Tensor], type | None]] = []
+# The `plain` of a library's own classes, which pass their `__dict__` to a constructor, or pickle it.
+plain_aliases: Any = WeakIdKeyDictionary()
 
 
 def is_offloaded(tensor: Any) -> bool:
@@ -77,7 +80,13 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         BASE.data.__set__(tensor, data)
     # A graph that has saved the old one for backward keeps the old values.
+    forget_plain(tensor)
+
+
+def forget_plain(tensor: torch.Tensor) -> None:
+    """Drops the alias that compiled graphs get, for a tensor whose layout or memory changes."""
     vars(tensor).pop("plain", None)
+    plain_aliases.pop(tensor, None)
 
 
 def gain_class(tensor: Any) -> Any:
@@ -96,6 +105,7 @@ def lose_class(tensor: Any) -> None:
     if is_offloaded(tensor):
         torch_structs.set_python_dispatch(tensor, False)
         tensor.__class__ = plain_class_of(tensor)
+        forget_plain(tensor)
         for name in OWN_ATTRIBUTES:
             vars(tensor).pop(name, None)
 

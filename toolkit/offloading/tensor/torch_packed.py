@@ -125,6 +125,7 @@ class PackedWeight(torch.Tensor):
     # What follows reaches a tensor without the dispatcher.
 
     @property  # type: ignore[override]
+    @hidden_from_dynamo
     def data(self) -> torch.Tensor:
         return BASE.data.__get__(self)
 
@@ -281,7 +282,11 @@ def _multiply_experts(op: Any, rows: torch.Tensor, stack: PackedWeight, offsets:
         # Each row is a group of its own, so the host need not know which experts those are.
         ends = torch.arange(1, len(rows) + 1, dtype=offsets.dtype, device=offsets.device)
         ids = torch.searchsorted(offsets, ends).clamp(max=len(stack) - 1)
-        return op(rows, _rows(stack, ids, wraps=False), ends)
+        experts = _rows(stack, ids, wraps=False)
+        if torch_traced.is_tracing():
+            # Inductor fuses this with the recipe, so the expanded weights are never stored.
+            return (rows.float()[:, :, None] * experts.float()).sum(1).to(rows.dtype)
+        return op(rows, experts, ends)
     if torch_traced.is_tracing() or is_capturing(rows.device):
         return op(rows, _values(stack, rows), offsets)
     bounds, products = [0, *offsets.tolist()], list[torch.Tensor]()

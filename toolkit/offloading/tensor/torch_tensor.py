@@ -17,12 +17,13 @@ from fxpasses.passes.gather_experts import is_left_to_tracing
 from fxpasses.runtime import access, moves
 from fxpasses.runtime.block import block_of
 from fxpasses.runtime.budget import Role
-from fxpasses.runtime.torch_storages import storage_of, view_of
+from fxpasses.runtime.torch_storages import storage_of, untraced, view_of
 
 from . import copies, copying, torch_dispatch
 from .companions import has_a_class_of_its_own
 from .torch_identity import (
     BASE,
+    forget_plain,
     gain_class,
     is_only_comparing_addresses,
     is_traced,
@@ -57,7 +58,8 @@ def _alias(tensor: torch.Tensor, *, is_inner: bool) -> torch.Tensor:
 @hidden_from_dynamo
 def inner_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Returns what a compiled graph gets: a plain tensor over the block's inner storage."""
-    return _alias(tensor, is_inner=True)
+    with untraced():
+        return _alias(tensor, is_inner=True)
 
 
 class OffloadedTensor(torch.Tensor):
@@ -142,6 +144,7 @@ class OffloadedTensor(torch.Tensor):
     # What follows reaches a tensor without the dispatcher.
 
     @property  # type: ignore[override]
+    @hidden_from_dynamo
     def data(self) -> torch.Tensor:
         return BASE.data.__get__(self)
 
@@ -151,7 +154,7 @@ class OffloadedTensor(torch.Tensor):
         block, value = block_of(self), unwrapped(value)
         if type(value) not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided or value.is_meta:
             BASE.data.__set__(self, value)  # which torch may well refuse
-            vars(self).pop("plain", None)
+            forget_plain(self)
             return
         set_data(self, value)
         if block and block is not block_of(self):
