@@ -122,9 +122,7 @@ def _in_gguf(transformer: Any) -> None:
 
 
 def _in_fp8(transformer: Any) -> None:
-    for layer in (each for each in transformer.modules() if type(each) is nn.Linear):
-        layer.weight.data = torch.empty_like(layer.weight, dtype=torch.float8_e4m3fn)
-    transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16, (), ())
+    transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
 
 
 def _image_time(quantize: Callable[[Any], None], place: Callable[[Any], Any]) -> float:
