@@ -1,5 +1,6 @@
 """Answers questions about a graph, and never changes it."""
 
+from .cost.memory import PeakMemory, peak_memory
 from .cost.profile import DeviceProfile
 from .graph.source_lines import SourceLine
 from .hazards.hazard import Hazard
@@ -8,4 +9,4 @@ from .shapes.layout import Layout
 from .shapes.prover import statically_known
 from .shapes.strides import layout_of
 
-__all__ = ["DeviceProfile", "Hazard", "Layout", "SourceLine", "find_hazards", "layout_of", "statically_known"]
+__all__ = ["DeviceProfile", "Hazard", "Layout", "PeakMemory", "SourceLine", "find_hazards", "layout_of", "peak_memory", "statically_known"]

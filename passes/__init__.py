@@ -4,6 +4,7 @@ import fxpasses.runtime  # noqa: F401
 
 from . import inductor  # noqa: F401
 from .check_counters import CheckCounters, CounterWarning
+from .chunk_activations import ChunkActivations
 from .coalesce_transfers import CoalesceTransfers
 from .elide_layout_copies import ElideLayoutCopies
 from .gather_experts import GatherExperts
@@ -19,10 +20,12 @@ from .propagate_strides import PropagateStrides
 from .record_streams import RecordStreams, StreamRaceWarning
 from .repeat_uploads import RepeatUploads
 from .schedule_weights import ScheduleWeights
+from .stream_attention import StreamAttention
 
 __all__ = [
     "ActivationBudgetWarning",
     "CheckCounters",
+    "ChunkActivations",
     "CoalesceTransfers",
     "CounterWarning",
     "ElideLayoutCopies",
@@ -37,6 +40,7 @@ __all__ = [
     "Remark",
     "RepeatUploads",
     "ScheduleWeights",
+    "StreamAttention",
     "StreamRaceWarning",
     "TorchSupportWarning",
     "VerificationError",

@@ -7,7 +7,7 @@ import torch
 
 from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
 
-from . import moves
+from . import host_tensors, moves
 from .block import ANY_STREAM, Block, block_of
 from .budget import Role
 from .cache import giving_way
@@ -22,6 +22,7 @@ from .torch_storages import is_in_backward, laid_out_as, span_of, view_of
 _ALIGNMENT = 16
 # Reading a smaller weight in place costs no time to speak of.
 _LARGE_BYTES = 2**20
+_SPAN_FOR_EACH_OWN_BYTE = 2
 
 
 def use(block: Block, *, keeps_address: bool = True) -> torch.Stream:
@@ -84,6 +85,8 @@ def for_reading(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
         start, stop = span_of(tensor)
+        if _is_sparse_slice(tensor, block) and not cache_of(block.device).retention(block.budget).of(block):
+            return _own_bytes(tensor, block)
         if stop - start == block.nbytes and reads_all:
             _note_whole_read(block)
         if isinstance(store, CompressedStore) and store.home.is_packed:
@@ -96,6 +99,20 @@ def for_reading(
         else:
             span = None
         return tensor if span is None else laid_out_as(tensor, span)
+
+
+def _is_sparse_slice(tensor: torch.Tensor, block: Block) -> bool:
+    """Whether most of the bytes that it spans are not its own. A stack of experts has its cache."""
+    start, stop = span_of(tensor)
+    is_sparse = _SPAN_FOR_EACH_OWN_BYTE * tensor.nbytes <= stop - start and all(tensor.stride())
+    return is_sparse and block.store.is_addressable and not (block.store.is_resident or block.cache)
+
+
+def _own_bytes(tensor: torch.Tensor, block: Block) -> torch.Tensor:
+    """Returns a copy with the same strides, whose gaps hold nothing."""
+    block.budget.trace.uploaded_bytes += tensor.nbytes
+    source = view_of(block.inner, tensor)
+    return host_tensors.copy_to(source.new_empty_strided(source.shape, source.stride()), source, block.store)
 
 
 def _note_read(block: Block, access: str, keeps_address: bool) -> None:
@@ -194,6 +211,8 @@ def fetch(weight: torch.Tensor, *for_the_compiler: object, keeps_address: bool =
         return _clone(weight)
     with block.device.lock:
         use(block, keeps_address=keeps_address)
+        if _is_sparse_slice(weight, block):
+            return _own_bytes(weight, block)
         span = lambda: block.store.uploaded(*span_of(weight))  # noqa: E731
         copy = giving_way.retrying(span, block.budget, block.device) if keeps_address else span()
         block.budget.trace.uploaded_bytes += copy.nbytes * (not block.store.is_resident)

@@ -53,8 +53,10 @@ class Device:
         capture_id = self.driver.capture_id(stream)
         return self.runtime.graphs.being_captured(capture_id) if capture_id else None
 
-    def _check_itself(self) -> None:
-        """Runs the checks that values depend on, and takes the safe way where there is one."""
+    def check_itself(self) -> None:
+        """Runs, once, the checks that values depend on, and takes the safe way where there is one."""
+        if not self._needs_checks:
+            return
         self_checks.check_copies(self.driver, self.torch_device)
         try:
             self_checks.check_mapped_memory(self.driver, self.torch_device)
@@ -66,8 +68,7 @@ class Device:
 
     def add_budget(self, limit: int, pin_limit: int | None = None, compresses: bool = False) -> Budget:
         with self.lock:
-            if self._needs_checks:
-                self._check_itself()
+            self.check_itself()
             self.budgets.add(budget := Budget(limit, pin_limit, compresses))
         weakref.finalize(budget, self.deferred.add, self._free_what_is_unused).atexit = False
         return budget

@@ -58,6 +58,8 @@ class _Call:
     # The most that it has been seen to take, and to have allocated.
     need: int = 0
     live: int = 0
+    # What the allocator had cached when measuring began in the middle of the call.
+    cached_before: int = 0
 
 
 class Room:
@@ -157,9 +159,9 @@ class Room:
         call.live = max(call.live, memory.allocated - held - call.allocated)
         need = self._taken(memory) - call.base
         if need > call.need * (1 + _TOLERANCE) + _MARGIN * self.capacity and not call.is_measured:
-            call.is_measured, call.most = True, math.inf
+            call.is_measured, call.most, call.cached_before = True, math.inf, memory.cached
         if call.is_measured:
-            call.need = max(call.need, need, memory.reserved - self._most_held - call.base)
+            call.need = max(call.need, need, memory.reserved - call.cached_before - self._most_held - call.base)
 
     def note_refusal(self) -> None:
         """Notes that the allocator has failed, so the call needs clearly more than there is now."""
@@ -185,10 +187,16 @@ class Room:
         if self._most_held - self._held() >= _LEAST_WORTH_FREEING * self.capacity and nbytes:
             self.empty_cache()
 
+    def drop_what_is_cached(self) -> None:
+        if self._driver.memory(self._device).cached > _LEAST_WORTH_FREEING * self.capacity:
+            self.empty_cache()
+
     def empty_cache(self) -> Memory:
         self.look()
         self._driver.empty_cache()
         self._most_held = self._held()
+        if self._call:
+            self._call.cached_before = 0
         return self._driver.memory(self._device)
 
 

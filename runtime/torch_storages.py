@@ -1,11 +1,15 @@
 """The private parts of torch through which the runtime makes storages, and sees who holds one."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import sympy
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._sympy.printers import PythonPrinter
 
 # The same number throughout one call of backward.
 backward_id = torch._C._current_graph_task_id
@@ -37,6 +41,18 @@ def untraced() -> Iterator[None]:
     finally:
         if state:
             torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
+
+
+def compiled_expression(expression: sympy.Expr, terms: list[sympy.Basic]) -> Callable[..., Any]:
+    """Returns a Python function that evaluates it from the values of these terms."""
+    names = [str(term) if term.is_Symbol else f"unused{at}" for at, term in enumerate(terms)]
+    if not expression.free_symbols <= set(terms):
+        return lambda *sizes: expression.xreplace(dict(zip(terms, sizes, strict=True)))
+    return eval(f"lambda {', '.join(names)}: {PythonPrinter().doprint(expression)}", {"math": math})
 
 
 def is_in_backward() -> bool:

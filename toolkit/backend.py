@@ -22,6 +22,7 @@ from .torch_compile import (
     graph_that_ddp_split,
     guard_on_switches,
     inductor_settings,
+    limit_compiles_by_layer,
     refuses_tensor_subclasses,
     reset_cuda_graphs,
     run_frame_uncompiled,
@@ -48,6 +49,7 @@ def backend(
     if missing_hook():
         return compile_as_stock(graph, example_inputs, mode, configured(None, options)[1])
     guard_on_switches()
+    limit_compiles_by_layer()
     settings, whole = settings_for(None, mode, options), graph_that_ddp_split()
     if whole and not config.is_off("propagate-strides") and must_keep_strides(graph.graph, whole):
         settings["keep_output_stride"] = True

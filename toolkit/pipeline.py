@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from fxpasses.analysis.graph.nodes import Stage
 from fxpasses.passes import (
     CheckCounters,
+    ChunkActivations,
     CoalesceTransfers,
     ElideLayoutCopies,
     GatherExperts,
@@ -24,6 +25,7 @@ from fxpasses.passes import (
     Remark,
     RepeatUploads,
     ScheduleWeights,
+    StreamAttention,
 )
 from fxpasses.passes.infra.stages import Program, graph_and_stage
 from fxpasses.passes.infra.switches import config, kebab_case, pass_names
@@ -127,6 +129,8 @@ def default_pipeline() -> Pipeline:
             CoalesceTransfers(),
             OverlapTransfers(),
             GatherExperts(),
+            ChunkActivations(),
+            StreamAttention(),
             ScheduleWeights(),
             RecordStreams(),
         ]

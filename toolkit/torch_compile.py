@@ -13,6 +13,7 @@ from torch import fx
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass
 
+from fxpasses.passes.inductor.other_ways import ways_of
 from fxpasses.passes.infra.switches import config
 from fxpasses.runtime.transfers.graph_inputs import free_graph_inputs
 
@@ -95,8 +96,9 @@ def compile_without_code(
         def run(values: list[Any]) -> Any:
             return fx.Interpreter(part).boxed_run(values)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        chosen = ways.around(run) if (ways := ways_of(part.graph)) else run
+        chosen._boxed_call = True  # type: ignore[attr-defined]
+        return chosen
 
     return compile_fx.compile_fx(graph, inputs, compile_part, config_patches=settings)  # type: ignore[return-value]
 
@@ -146,6 +148,21 @@ def _match_switches(builder: Any, guard: Any, disable: bool | frozenset[str]) ->
         guard_manager_enum=GuardManagerType.GUARD_MANAGER,
     )
     manager.add_dict_contains_guard(True, disable, [f"fxpasses.config.disable == {disable!r}"], None)
+
+
+def limit_compiles_by_layer() -> None:
+    """For a block that knows its place in an attention cache, and so is compiled once for each layer anyway.
+
+    Dynamo would leave all but eight layers uncompiled. It counts apart the modules whose identity is guarded.
+    """
+    from torch._dynamo import symbolic_convert
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import LocalSource
+
+    if tracer := getattr(symbolic_convert.tls, "current_tx", None):
+        places = {guard.name for guard in tracer.output.guards if guard.name.endswith(".layer_idx")}
+        if len(places) == 1 and isinstance(tracer.output.root_tx.f_locals.get("self"), torch.nn.Module):
+            install_guard(LocalSource("self", is_input=True).make_guard(GuardBuilder.ID_MATCH))
 
 
 def graph_that_ddp_split() -> fx.Graph | None:

@@ -54,6 +54,7 @@ class OverlapTransfers(Pass):
         always_overlap: Overlap whatever the cost model says.
         inputs_are_ready: Your promise that no download into a pinned input is still queued at the call.
         profile: The cost model's rates, a card's name or a calibration's file. By default, the GPU's own.
+        max_activation_bytes: Uploads that are early and downloads that are late each hold a quarter at most.
 
     >>> import torch
     >>> from fxpasses.passes import LowerTransfers
@@ -73,6 +74,7 @@ class OverlapTransfers(Pass):
     always_overlap: bool = False
     inputs_are_ready: bool = False
     profile: DeviceProfile | None = None
+    max_activation_bytes: int | None = None
 
     stages: ClassVar[tuple[Stage, ...]] = ("post_grad",)
 
@@ -81,6 +83,13 @@ class OverlapTransfers(Pass):
         check_flag(self, "always_overlap")
         check_flag(self, "inputs_are_ready")
         check_profile(self)
+        if self.max_activation_bytes is not None:
+            check_bytes(self, "max_activation_bytes")
+
+    @property
+    def _most_held(self) -> int:
+        limit = self.max_activation_bytes
+        return self.max_prefetch_bytes if limit is None else min(self.max_prefetch_bytes, limit // 4)
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         found = transfers_in(graph)
@@ -131,7 +140,7 @@ class OverlapTransfers(Pass):
         chunk = costs.profile.staging_chunk_bytes
         for transfer in transfers:
             Start.of(transfer.node).update(copy_stream=True, budget=self.max_prefetch_bytes, chunk=chunk)
-        order = with_early_starts(with_late_waits(graph, costs), costs, self.max_prefetch_bytes)
+        order = with_early_starts(with_late_waits(graph, costs), costs, self._most_held)
         self._let_first_uploads_run_ahead(graph, order, costs)
         reason = self._weigh(before, order, transfers, overlapped.last_awaited_upload, costs)
         if reason and not self.always_overlap:
@@ -150,7 +159,7 @@ class OverlapTransfers(Pass):
             if node < last_start and costs.is_work(node) and not is_library_call(node):
                 node.meta[HELD_IN_PLACE] = True
         yield from self._remarks(graph, transfers, costs)
-        overlapped.place_waits(releases(order, costs, self.max_prefetch_bytes))
+        overlapped.place_waits(releases(order, costs, self._most_held))
         peak = f"besides its inputs, the graph is expected to hold {peak_bytes(graph):,} bytes at most"
         yield self.applied(transfers[0].node, peak)
 

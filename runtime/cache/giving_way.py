@@ -1,7 +1,7 @@
 """Has offloaded models give the GPU's memory to the program when it needs that, and take it back after.
 
 The cheapest goes first: retained uploads, which are dropped; then, by a new plan, caches of experts and
-resident weights.
+resident weights; and last the attention caches and what backward needs.
 """
 
 import weakref
@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from fxpasses.runtime import host_tensors
 from fxpasses.runtime.budget import Budget, log
 from fxpasses.runtime.device import Device
 
@@ -21,6 +22,9 @@ Result = TypeVar("Result")
 _FIRST_READS, _READS_TO_A_LOOK = 4, 32
 # Each share is one of the GPU. Models that hold less have too little to give for looking to pay.
 _LEAST_TO_GIVE, _LEAST_GAIN, _LEAST_WINDOW = 1 / 16, 1 / 16, 1 / 32
+_MARGIN, _LEAST_ROOM_TO_WORK = 1 / 64, 1 / 8
+# By what they hold. Each moves about so many bytes of the program's own to host memory, if it has them.
+LAST_RESORTS: dict[str, Callable[[int, Device], None]] = {}
 
 
 def has_much_to_give(budget: Budget, device: Device) -> bool:
@@ -32,6 +36,7 @@ def start_call(part: object, budget: Budget, device: Device, input_bytes: int | 
     cache, shares = cache_of(device), budget.shares
     with device.lock:
         if has_much_to_give(budget, device) and not device.runtime.graphs.is_any_underway:
+            keep_room_to_work(device)
             cache.room.start_call(part, input_bytes)
             cache.running_budget = weakref.ref(budget)
             fit(budget, device)
@@ -78,7 +83,10 @@ def note_read(budget: Budget, device: Device, *, starts_a_pass: bool) -> None:
 
 def look(budget: Budget, device: Device) -> None:
     with device.lock:
-        cache_of(device).room.look()
+        (room := cache_of(device).room).look()
+        # Each token frees a cache's tensors for slightly larger ones, which would look like a need for them all.
+        if host_tensors.alive and room.is_measuring:
+            room.drop_what_is_cached()
         fit(budget, device)
 
 
@@ -112,7 +120,7 @@ def _plan_for_less(budget: Budget, device: Device) -> None:
         offloader.place_if_outdated()
 
 
-def retrying(work: Callable[[], Result], budget: Budget, device: Device) -> Result:
+def retrying(work: Callable[[], Result], budget: Budget | None, device: Device) -> Result:
     """Repeats `work` while it runs out of memory and some can be given. It must do no harm twice."""
     while True:
         try:
@@ -122,24 +130,74 @@ def retrying(work: Callable[[], Result], budget: Budget, device: Device) -> Resu
                 raise
 
 
-def gives_more(budget: Budget, device: Device) -> bool:
+def gives_more(budget: Budget | None, device: Device) -> bool:
     """For when the allocator has failed. Tells whether any memory has been given."""
-    cache = cache_of(device)
-    if device.runtime.graphs.is_any_underway:
+    if device.runtime.graphs.is_any_underway or (budget := budget or _running(device)) is None:
         return False
     with device.lock:
-        before = cache.nbytes
-        cache.drop_uploads()
-        # Each round gives up an eighth of the GPU.
-        for _ in range(8):
-            cache.room.note_refusal()
-            fit(budget, device)
-            if cache.nbytes < before:
-                log.info(
-                    "the GPU ran out of memory, so %s bytes have given way", f"{before - cache.nbytes:,}"
-                )
-                return True
+        return _weights_give_more(budget, device) or _activations_give(0, device)
+
+
+def _running(device: Device) -> Budget | None:
+    return device.cache and (cache_of(device).running_budget() or next(iter(device.budgets), None))
+
+
+def _weights_give_more(budget: Budget, device: Device) -> bool:
+    cache = cache_of(device)
+    before = cache.nbytes
+    cache.drop_uploads()
+    # Each round gives up an eighth of the GPU.
+    for _ in range(8):
+        cache.room.note_refusal()
+        fit(budget, device)
+        if cache.nbytes < before:
+            log.info("the GPU ran out of memory, so %s bytes have given way", f"{before - cache.nbytes:,}")
+            return True
     return False
+
+
+def _activations_give(nbytes: int, device: Device) -> bool:
+    before = device.driver.memory(device.torch_device).allocated
+    for name, give in LAST_RESORTS.items():
+        give(max(nbytes, int(_LEAST_GAIN * cache_of(device).room.capacity)), device)
+        if (given := before - device.driver.memory(device.torch_device).allocated) > 0:
+            log.info("%s bytes of %s have left for host memory", f"{given:,}", name)
+            return True
+    return False
+
+
+def free_bytes(device: Device, *, with_weights: bool = False) -> int:
+    """Returns what the allocator can still give in one piece, or could once the weights had given way."""
+    gpu = device.torch_device
+    memory = device.driver.memory(gpu)
+    free = int(device.driver.capacity(gpu) * (1 - _MARGIN)) - memory.allocated - memory.fragments
+    if with_weights and device.cache:
+        givers = [each for each in list(device.budgets) if has_much_to_give(each, device)]
+        free += sum(cache_of(device).retention(each).nbytes for each in givers)
+        free += sum(each.firm_bytes for each in givers if not each.trace.is_in_graphs)
+    return free
+
+
+def make_room(nbytes: int, device: Device) -> bool:
+    """Gives way until so much is free, and tells whether it is."""
+    while (lacking := nbytes - free_bytes(device)) > 0:
+        if device.runtime.graphs.is_any_underway or (budget := _running(device)) is None:
+            return False
+        with device.lock:
+            if not (_weights_give_more(budget, device) or _activations_give(lacking, device)):
+                return False
+    return True
+
+
+def empty_the_allocator(device: Device) -> None:
+    with device.lock:
+        cache_of(device).room.empty_cache()
+
+
+def keep_room_to_work(device: Device) -> None:
+    """A cache that grows with each token ends up with all the weights' room, and then some of it must leave."""
+    if (lacking := int(_LEAST_ROOM_TO_WORK * cache_of(device).room.capacity) - free_bytes(device, with_weights=True)) > 0:
+        _activations_give(lacking, device)
 
 
 def keep_what_a_graph_may_hold(device: Device) -> None:

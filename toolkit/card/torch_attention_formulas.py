@@ -20,7 +20,8 @@ def _scores(query: Tensor, key: Tensor, attn_bias: Tensor | None, settings: dict
     key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if settings.get("is_causal"):
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+        shift = scores.shape[-1] - scores.shape[-2] if settings.get("ends_at_the_last_key") else 0
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1 + shift), -torch.inf)
     return scores if attn_bias is None else scores + attn_bias
 
 
@@ -118,11 +119,13 @@ def _one_by_one_backward(
     return _gradients(lambda *each: _one_by_one(*each, **settings)[0], inputs, gradient)
 
 
+# As `torch.nn.attention.bias` relies on.
+_FLASH = {"ends_at_the_last_key": True}
 FORMULAS: dict[str, Callable[..., Any]] = {
-    "aten::_scaled_dot_product_flash_attention": functools.partial(_attention, 1),
+    "aten::_scaled_dot_product_flash_attention": functools.partial(_attention, 1, **_FLASH),
     "aten::_scaled_dot_product_cudnn_attention": functools.partial(_attention, 1),
     "aten::_scaled_dot_product_efficient_attention": functools.partial(_attention, 32),
-    "aten::_scaled_dot_product_flash_attention_backward": _attention_backward,
+    "aten::_scaled_dot_product_flash_attention_backward": functools.partial(_attention_backward, **_FLASH),
     "aten::_scaled_dot_product_cudnn_attention_backward": _attention_backward,
     "aten::_scaled_dot_product_efficient_attention_backward": _attention_backward,
     "aten::_flash_attention_forward": _one_by_one,

@@ -18,7 +18,7 @@ from fxpasses.runtime.stores.memory_limits import available_memory, total_memory
 from fxpasses.runtime.stores.store import Store
 
 from . import conversions, loads, torch_patches
-from .adapters import compressed_tensors, savers
+from .adapters import compressed_tensors, diffusers, savers, torch_hub_kernels, transformers_cache
 from .checkpoints import Checkpoint, filled_from, parking
 from .inventory import entries_of, packed_weights, refuse_a_budget_too_small, refuse_sharded, slots_of, tensors_in
 from .membership import offloader_of
@@ -110,7 +110,7 @@ def offload_on_load(
 
 def _place_loaded(offloader: Offloader, models: list[nn.Module]) -> None:
     device, budget = offloader.device, offloader.budget
-    compressed_tensors.watch()
+    _watch_the_libraries()
     _refuse_what_cannot_move(whole := together(("", each) for each in models))
     dispatched = [each for each in models if any(hasattr(module, "hf_device_map") for module in each.modules())]
     take_over(models, parking(whole, device, budget.pin_limit))
@@ -133,9 +133,13 @@ def _prepared(
     torch_patches.install()
     if device_of(gpu).driver.is_real:
         torch_patches.observe_the_allocator()
-    savers.watch()
-    compressed_tensors.watch()
+    _watch_the_libraries()
     return gpu, limit, pin_limit
+
+
+def _watch_the_libraries() -> None:
+    for adapter in (compressed_tensors, diffusers, savers, torch_hub_kernels, transformers_cache):
+        adapter.watch()
 
 
 def _set_limits(offloader: Offloader, limit: int, pin_limit: int | None, compress: bool) -> None:

@@ -24,7 +24,7 @@ from fxpasses.runtime.torch_storages import is_in_backward
 from fxpasses.runtime.trace import Part
 
 from . import membership, out_of_memory, torch_watching
-from .adapters import savers
+from .adapters import savers, transformers_cache
 from .inventory import Entry, Slot, entries_of, packed_weights, refuse_sharded, slots_of, tensors_in
 from .membership import Member, member_of, offloader_of
 from .parts import entry_points, list_parts, parts_in, together, tokens_in
@@ -34,6 +34,7 @@ from .tensor.torch_identity import is_offloaded
 from .tensor.torch_packed import unpack
 from .tensor.torch_tensor import hidden_from_dynamo
 from .tensor.torch_traced import is_transforming, wants_cuda_graphs
+from .training import torch_saved_tensors
 
 # Of the weights that could not move, so many are looked at again in each call.
 _STUCK_CHECKED = 32
@@ -133,14 +134,18 @@ class Offloader:
             tensors = (each for each in values_in(torch.Tensor, (args, kwargs)) if not each.is_nested)
             input_bytes = sum(each.numel() * each.itemsize for each in tensors)
             if isinstance(input_bytes, int):
+                transformers_cache.note_caches(kwargs.values())
                 giving_way.start_call(part, self.budget, self.device, input_bytes)
                 self.place_if_outdated()
                 torch_watching.start(self.budget, self.device)
+                if torch_watching.is_on() or torch_saved_tensors.has_run_out(self.budget):
+                    torch_saved_tensors.start(self.budget, self.device)
 
     def after_call(self, module: nn.Module, *arguments: Any) -> None:
         self.budget.trace.leave_call(module)
         if not (is_in_backward() or self.budget.trace.is_in_another_call(module)):
             torch_watching.stop()
+            torch_saved_tensors.stop()
             # torch calls this hook while it handles the call's exception, if there is one.
             out_of_memory.explain(sys.exception(), self.device)
             explain_a_refused_read(sys.exception())

@@ -34,7 +34,7 @@ from .tensor import copying, torch_dispatch, torch_higher_order
 from .tensor.companions import has_a_class_of_its_own
 from .tensor.torch_identity import gain_class, is_offloaded, is_ordinary, is_traced, plain_alias
 from .tensor.torch_tensor import OffloadedTensor, hidden_from_dynamo
-from .training import optimizers, torch_ddp
+from .training import optimizers, torch_ddp, torch_saved_tensors
 
 # Before torch's own taggers of a storage's location.
 _FIRST = 1
@@ -78,6 +78,8 @@ def install() -> None:
     _wrap(parametrize, "_maybe_set", _set_original)
     # A compiled graph saves a weight's inner tensor, which only that graph may read.
     _wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", _enter_saved_tensors_hooks)
+    # `torch.func` refuses to run under our hooks on what is saved.
+    _wrap(torch._C._autograd, "_saved_tensors_hooks_disable", torch_saved_tensors.before_a_transform)
     # These use a storage's address without the dispatcher, and ask for it in a way that calls no hook.
     for name in ("copy_", "fill_", "resize_", "__getitem__", "__setitem__"):
         _wrap(torch.UntypedStorage, name, _with_addresses)

@@ -6,17 +6,23 @@ diffusers knows such a weight by its class's name and by the members that are gi
 
 import functools
 import sys
+import weakref
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from fxpasses.offloading.tensor.torch_identity import CLASS_RULES
+from fxpasses.offloading.tensor.torch_dispatch import reading
+from fxpasses.offloading.tensor.torch_identity import CLASS_RULES, making_data_for, set_data, unwrapped
 from fxpasses.offloading.tensor.torch_tensor import OffloadedTensor
+
+from .patching import wrap
 
 _NAME = "GGUFParameter"
 _GROUP_HOOKS = ("group_offloading", "layer_execution_tracker", "lazy_prefetch_group_offloading")
+# Of the layers that are being called under layerwise casting: each weight, with its data in between calls.
+_stored_weights: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def _registries(model: nn.Module) -> list[Any]:
@@ -68,6 +74,34 @@ def twin_without_weights(model: Any) -> nn.Module:
 
     with torch.random.fork_rng([]), nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         return type(model).from_config(config)
+
+
+def watch() -> None:
+    wrap("diffusers.hooks.layerwise_casting", "LayerwiseCastingHook.pre_forward", _cast_for_one_call)
+    wrap("diffusers.hooks.layerwise_casting", "LayerwiseCastingHook.post_forward", _cast_back)
+
+
+def _cast_for_one_call(pre_forward: Any, hook: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A linear layer writes to no weight, so casting it back would only send the same bytes down again."""
+    is_plain = type(module) is nn.Linear and not torch.compiler.is_compiling() and len(module._diffusers_hook.hooks) == 1
+    is_plain = is_plain and all(each.dtype == hook.storage_dtype for each in module.parameters())
+    if not (is_plain and type(module.weight) is OffloadedTensor) or torch.is_grad_enabled():
+        # After an error, the call before may have left some.
+        torch.compiler.is_compiling() or _stored_weights.pop(module, None)
+        return pre_forward(hook, module, *args, **kwargs)
+    stored = _stored_weights[module] = [(each, each.data) for each in module.parameters()]
+    for weight, values in stored:
+        with making_data_for(weight):
+            set_data(weight, reading(lambda each: each.to(hook.compute_dtype, copy=True), [values]))
+    return args, kwargs
+
+
+def _cast_back(post_forward: Any, hook: Any, module: nn.Module, output: Any) -> Any:
+    if torch.compiler.is_compiling() or (stored := _stored_weights.pop(module, None)) is None:
+        return post_forward(hook, module, output)
+    for weight, values in stored:
+        set_data(weight, unwrapped(values))
+    return output
 
 
 def _class_for_gguf(tensor: Any) -> type | None:

@@ -188,7 +188,10 @@ class OpSizer {
     }
     bool is_causal = schema_.argumentIndexWithName("is_causal") ? named(arguments, "is_causal").toBool()
                                                                 : named(arguments, "custom_mask_type").toInt() != 0;
-    size.flops = 2.0 * query.numel() * keys * (is_backward_ ? 5 : 2) * (is_causal ? 0.5 : 1);
+    // Flash attention's diagonal ends at the last key, so fewer queries than keys skip less.
+    bool is_flash = schema_.name().find("flash") != std::string::npos && query.dim() == 4;
+    double skipped = !is_causal ? 0 : 0.5 * (is_flash ? std::min(query.size(-3) / std::max(keys, 1.0), 1.0) : 1);
+    size.flops = 2.0 * query.numel() * keys * (is_backward_ ? 5 : 2) * (1 - skipped);
     for (const char* name : {"key", "value"}) {
       size.traffic.up += repeated_reads(named(arguments, name).toTensor(), query.size(has_heads_first ? -2 : -3));
     }

@@ -4,6 +4,7 @@
 // is repeated on the CPU, on host copies. A tensor that any other op has made or written counts as zeros.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
@@ -91,7 +92,8 @@ class SmallIntegerOp {
       c10::IValue &result = stack[stack.size() - arguments_.size() + index], &value = arguments_[index];
       if (!result.isTensor()) {
         if (value.isScalar()) result = value;
-      } else if (result.toTensor().is_cuda() && is_small(result) && result.toTensor().sizes() == value.toTensor().sizes()) {
+      } else if (result.toTensor().is_cuda() && is_small(result) && !is_part_of_a_large_one(result.toTensor()) &&
+                 result.toTensor().sizes() == value.toTensor().sizes()) {
         HostCopies::all().of(result.toTensor()).copy_(value.toTensor());
       }
     }
@@ -99,15 +101,24 @@ class SmallIntegerOp {
   }
 
  private:
+  static constexpr size_t MOST_BYTES = 1024;
+
   static bool is_small(const c10::IValue& value) {
-    constexpr size_t MOST_BYTES = 1024;
     if (value.isList()) return std::ranges::all_of(value.toListRef(), is_small);
     if (!value.isTensor()) return true;
     const at::Tensor& tensor = value.toTensor();
-    return tensor.has_storage() && tensor.storage().nbytes() <= MOST_BYTES && c10::isIntegralType(tensor.scalar_type(), true);
+    return tensor.has_storage() && tensor.numel() * tensor.itemsize() <= MOST_BYTES &&
+           c10::isIntegralType(tensor.scalar_type(), true) && (tensor.is_cuda() || !is_part_of_a_large_one(tensor));
   }
 
+  static bool is_part_of_a_large_one(const at::Tensor& tensor) { return tensor.storage().nbytes() > MOST_BYTES; }
+
   static c10::IValue on_the_host(const c10::IValue& value) {
+    if (value.isTensor() && is_part_of_a_large_one(value.toTensor())) {
+      at::Tensor zeros = at::detail::empty_cpu(value.toTensor().sizes(), value.toTensor().scalar_type());
+      if (zeros.nbytes()) memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
+      return zeros;
+    }
     if (value.isTensor()) return value.toTensor().is_cuda() ? HostCopies::all().of(value.toTensor()) : value;
     if (!value.isList()) return value;
     c10::impl::GenericList members(value.toList().elementType());
