@@ -80,6 +80,7 @@ class ChunkActivations(Pass):
         ways.peak, ways.limit = peak.nbytes, self.max_activation_bytes
         if is_large:
             found = chunked(ways.program, sizes, peak.example_bytes, 2**62)
+            ways.example_timeline = tuple(found.held) if found else ()
             yield from self._remarks(found, peak.example_bytes, nodes, graph.output_node())
 
     def _remarks(self, found: Schedule | None, peak: int, nodes: dict[str, fx.Node], output: fx.Node) -> Iterator[Remark]:

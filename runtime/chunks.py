@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from fxpasses.analysis.chunks.axes import ATTENTIONS, RESHAPES, SIZED, Axis, packet_of
+from fxpasses.analysis.chunks.axes import ATTENTIONS, MATMULS, RESHAPES, SIZED, Axis, packet_of
 from fxpasses.analysis.chunks.program import Call, TensorType, mapped
 from fxpasses.analysis.chunks.schedule import Loop, Schedule
 from fxpasses.analysis.dialect import Fetch
 from fxpasses.analysis.graph.effects import Effect
 
 from . import access, host_tensors
+from .block import block_of
 from .cache import giving_way
 from .device import Device
 
@@ -24,6 +25,7 @@ _MOST_OF_THE_GPU, _MOST_OF_WHAT_IS_FREE = 1 / 16, 1 / 2
 _LARGE_RESULT = 1 / 16
 # Kernels are quickest on whole tiles.
 _ROW_UNIT = 128
+_LEAST_CHUNKS = 8
 Strides = Sequence[tuple[int, ...] | None]
 
 
@@ -85,13 +87,13 @@ class Run:
 
     def _loop(self, loop: Loop) -> None:
         cuts, values = self._schedule.cuts, self._values
-        chunk_bytes = min(self._chunk_bytes, int(loop.row_bytes * loop.row_count))
+        chunk_bytes = min(self._chunk_bytes, int(loop.row_bytes * -(-loop.row_count // _LEAST_CHUNKS)))
         uploads = {each: self._uploaded_if_there_is_room(values[each]) for each in _read_whole(loop, self._schedule)}
         for call in sorted(loop.stored, key=lambda each: each not in self._keys):
             if cuts[call].axis:
                 values[call] = self._new_result(call, chunk_bytes)
         giving_way.make_room(int(chunk_bytes / _MOST_OF_WHAT_IS_FREE), self._device)
-        start, rows = 0, self._rows_at_once(loop)
+        start, rows = 0, self._rows_at_once(loop, chunk_bytes)
         last_uses = {each: call for call in loop.calls for each in call.operands}
         while start < loop.row_count:
             stop = min(start + rows, loop.row_count)
@@ -109,6 +111,9 @@ class Run:
             values[call] = self._retrying(functools.partial(values[call].to, call.type.dtype))
 
     def _uploaded_if_there_is_room(self, value: Any) -> Any:
+        # A graph that was compiled while its weights fitted has no fetches.
+        if isinstance(value, torch.Tensor) and (block := block_of(value)) and not block.store.is_resident:
+            return access.fetch(value)
         is_worth_it = host_tensors.is_on_the_host(value) and giving_way.make_room(value.nbytes + self._chunk_bytes, self._device)
         return self._retrying(lambda: host_tensors.on_the_gpu(value)) if is_worth_it else value
 
@@ -127,8 +132,8 @@ class Run:
                 return result
         return self._retrying(lambda: torch.empty_strided(kind.shape, layout.stride(), dtype=kind.dtype, device=kind.device))
 
-    def _rows_at_once(self, loop: Loop) -> int:
-        room = min(self._chunk_bytes, _MOST_OF_WHAT_IS_FREE * giving_way.free_bytes(self._device))
+    def _rows_at_once(self, loop: Loop, chunk_bytes: int) -> int:
+        room = min(chunk_bytes, _MOST_OF_WHAT_IS_FREE * giving_way.free_bytes(self._device))
         if self._limit is not None:
             held = sum(call.nbytes for call in self._values if call.op is not Fetch.op)
             room = min(room, max(self._limit - held, self._limit / 16))
@@ -217,11 +222,12 @@ def is_a_write_to_its_input(call: Call) -> bool:
 
 
 def _read_whole(loop: Loop, schedule: Schedule) -> set[Call]:
+    """Returns the operands that each chunk reads whole, and many times."""
     return {
         each
         for call in loop.calls
         for each, axis in zip(call.operands, schedule.cuts[call].operands, strict=True)
-        if axis is None
+        if axis is None and (packet_of(call) in MATMULS or packet_of(call) in ATTENTIONS)
     }
 
 

@@ -52,6 +52,8 @@ class OtherWays:
     # From `ChunkActivations`: the compiled code's peak, and the user's limit on that.
     peak: sympy.Expr | None = None
     limit: int | None = None
+    # For reports: the bytes at each step in chunks, if the example inputs need those.
+    example_timeline: tuple[int, ...] = ()
     # From `StreamAttention`: the inputs that may be an attention cache.
     cache_inputs: tuple[int, ...] = ()
 

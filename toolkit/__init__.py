@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .explain import Report, explain
     from .offloading import Placement, WeightBudgetWarning, offload, offload_on_load, placement, restore
     from .prefetching import Prefetcher, prefetch
+    from .speculation import speculate
     from .views.graph_picture import draw
     from .virtual import VirtualGpu, virtual_gpu
 
@@ -44,6 +45,7 @@ __all__ = [
     "record_stream",
     "register",
     "restore",
+    "speculate",
     "virtual_gpu",
 ]
 
@@ -63,6 +65,7 @@ _TOOLS = {
     "placement": ".offloading",
     "prefetch": ".prefetching",
     "restore": ".offloading",
+    "speculate": ".speculation",
     "virtual_gpu": ".virtual",
 }
 

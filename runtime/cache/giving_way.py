@@ -25,6 +25,8 @@ _LEAST_TO_GIVE, _LEAST_GAIN, _LEAST_WINDOW = 1 / 16, 1 / 16, 1 / 32
 _MARGIN, _LEAST_ROOM_TO_WORK = 1 / 64, 1 / 8
 # By what they hold. Each moves about so many bytes of the program's own to host memory, if it has them.
 LAST_RESORTS: dict[str, Callable[[int, Device], None]] = {}
+# These only drop what can be made again, and so come before them.
+FIRST_RESORTS: dict[str, Callable[[int, Device], None]] = {}
 
 
 def has_much_to_give(budget: Budget, device: Device) -> bool:
@@ -158,10 +160,10 @@ def _weights_give_more(budget: Budget, device: Device) -> bool:
 
 def _activations_give(nbytes: int, device: Device) -> bool:
     before = device.driver.memory(device.torch_device).allocated
-    for name, give in LAST_RESORTS.items():
+    for name, give in (FIRST_RESORTS | LAST_RESORTS).items():
         give(max(nbytes, int(_LEAST_GAIN * cache_of(device).room.capacity)), device)
         if (given := before - device.driver.memory(device.torch_device).allocated) > 0:
-            log.info("%s bytes of %s have left for host memory", f"{given:,}", name)
+            log.info("%s bytes of %s have given way", f"{given:,}", name)
             return True
     return False
 
@@ -219,3 +221,5 @@ def drop_all_copies(device: Device) -> None:
         for budget in list(device.budgets):
             cache_of(device).retention(budget).keep_at_most(0)
         cache_of(device).drop_uploads()
+        for drop in FIRST_RESORTS.values():
+            drop(0, device)

@@ -176,7 +176,9 @@ def _submit(device: torch.device, name: str, kernel: Callable[[], object]) -> No
 
 def _seed(op: OpOverload, arguments: dict[str, Any], device: torch.device) -> Callable[[], int] | None:
     """From the CUDA generator's state, so that seeding, saving and restoring it work as on a GPU."""
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    # Attention draws nothing without dropout.
+    has_no_dropout = "attention" in op.name() and not arguments.get("dropout_p")
+    if torch.Tag.nondeterministic_seeded not in op.tags or has_no_dropout:
         return None
     generator = arguments.get("generator") or torch.cuda.default_generators[device.index]
     if torch.cuda.is_current_stream_capturing():

@@ -11,18 +11,20 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import fx
 
-from fxpasses.analysis import DeviceProfile, Hazard
+from fxpasses.analysis import DeviceProfile, Hazard, peak_memory
 from fxpasses.analysis.cost.cards import CARD_NAMES, load_card
 from fxpasses.analysis.cost.devices import card_with
 from fxpasses.analysis.graph.nodes import is_backward
 from fxpasses.analysis.hazards.races import StreamAnalysis
 from fxpasses.emulator.cards import CARDS, Card, card_for, properties_of
 from fxpasses.passes import OverlapTransfers, Remark
+from fxpasses.passes.inductor.other_ways import ways_of
 from fxpasses.pipeline import Pipeline
 from fxpasses.tracing.recording import Recording
 from fxpasses.tracing.torch_frames import GRAPH_BREAK, break_after, run_in_parts
 from fxpasses.tracing.torch_target import compiling_for_a_gpu, has_real_gpu
 from fxpasses.tracing.torch_tracing import Traced
+from fxpasses.views.memory_picture import GraphMemory
 from fxpasses.views.schedule import format_bytes
 from fxpasses.virtual.opening import some_gpu
 
@@ -68,6 +70,7 @@ class Call:
     ) -> None:
         self.hazards: dict[Hazard, None] = {}
         self.breaks: list[Remark] = []
+        self.memory: list[GraphMemory] = []
         self.outside_copies: list[OutsideCopy] = []
         self._settings, self._card, self._named = settings, card, named
         self._names = {id(tensor): name for name, tensor in reversed(named)}
@@ -158,6 +161,9 @@ class Call:
             def finished(final: fx.Graph) -> None:
                 found = list(StreamAnalysis(final).hazards_with_nodes())
                 self.hazards |= dict.fromkeys(hazard for hazard, _ in found if side == "after")
+                if side == "after" and (peak := peak_memory(final)).example_bytes:
+                    in_chunks = ways.example_timeline if (ways := ways_of(final)) else ()
+                    self.memory.append(GraphMemory("backward" if is_backward(final) else "forward", peak, in_chunks))
                 racing = {node for _, nodes in found for node in nodes}
                 parts[is_backward(final)] = graph_part(final, inputs, self._card.profile, racing)
 

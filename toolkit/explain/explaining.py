@@ -89,4 +89,4 @@ def explain(
         ),
     )
     name = getattr(function, "__name__", type(function).__name__)
-    return Report(name, before, after, call.stages, remarks, list(call.hazards), answer, call.outside_copies)
+    return Report(name, before, after, call.stages, remarks, list(call.hazards), answer, call.outside_copies, call.memory)

@@ -11,6 +11,7 @@ from typing import Any
 from fxpasses.analysis import Hazard
 from fxpasses.passes import Remark
 from fxpasses.tracing.recording import Stage
+from fxpasses.views.memory_picture import GraphMemory, draw_memory
 from fxpasses.views.picture import Picture
 from fxpasses.views.schedule import Schedule, chrome_trace, draw_schedules, format_bytes, format_seconds
 from fxpasses.views.timeline_picture import draw_timelines
@@ -36,6 +37,7 @@ class Report:
         hazards: The program's races and early frees, also those to which the passes have added a wait.
         answer: The speedup, the bottleneck, the peak memory and the best change to make.
         outside_copies: The copies made between the graphs, which no pass can move.
+        peaks: For each graph its `title`, its `peak` as `peak_memory` gives it, and its bytes `in_chunks`.
     """
 
     name: str
@@ -46,6 +48,7 @@ class Report:
     hazards: list[Hazard]
     answer: Answer | None = None
     outside_copies: list[OutsideCopy] = dataclasses.field(default_factory=list)
+    peaks: list[GraphMemory] = dataclasses.field(default_factory=list)
 
     @property
     def summary(self) -> dict[str, dict[str, float]]:
@@ -55,6 +58,11 @@ class Report:
     @property
     def timeline(self) -> Picture:
         return draw_timelines(self._schedules)
+
+    @property
+    def memory(self) -> Picture:
+        """Each graph's memory from op to op, with its peak as a formula and the tensors that make it."""
+        return draw_memory(self.peaks)
 
     def to_json(self) -> str:
         def data(stage: Stage) -> dict[str, Any]:
@@ -107,6 +115,7 @@ class Report:
             self._opening(),
             self._table(),
             self.timeline,
+            self.memory if self.peaks else None,
             self.hazards,
             self._counted_remarks(),
             self.stages,

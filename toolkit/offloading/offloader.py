@@ -23,7 +23,7 @@ from fxpasses.runtime.streams import is_capturing
 from fxpasses.runtime.torch_storages import is_in_backward
 from fxpasses.runtime.trace import Part
 
-from . import membership, out_of_memory, torch_watching
+from . import low_bit_copies, membership, out_of_memory, torch_watching
 from .adapters import savers, transformers_cache
 from .inventory import Entry, Slot, entries_of, packed_weights, refuse_sharded, slots_of, tensors_in
 from .membership import Member, member_of, offloader_of
@@ -115,6 +115,7 @@ class Offloader:
         budget, trace = self.budget, self.budget.trace
         is_outermost = not (is_in_backward() or trace.is_in_another_call(module))
         trace.enter_call(module)
+        low_bit_copies.drop_unless_in_use(budget)
         self._note_mode(torch.is_grad_enabled() and module.training)
         if is_outermost and (budget.compresses or budget.shares.room):
             self._note_size_of_call(module, tokens_in(args, kwargs))
