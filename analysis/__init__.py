@@ -9,4 +9,14 @@ from .shapes.layout import Layout
 from .shapes.prover import statically_known
 from .shapes.strides import layout_of
 
-__all__ = ["DeviceProfile", "Hazard", "Layout", "PeakMemory", "SourceLine", "find_hazards", "layout_of", "peak_memory", "statically_known"]
+__all__ = [
+    "DeviceProfile",
+    "Hazard",
+    "Layout",
+    "PeakMemory",
+    "SourceLine",
+    "find_hazards",
+    "layout_of",
+    "peak_memory",
+    "statically_known",
+]

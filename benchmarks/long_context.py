@@ -58,7 +58,9 @@ def lora(tokens: int, layers: int, card_share: float = 1) -> bool:
 
     torch.cuda.set_per_process_memory_fraction(card_share)
     config = peft.LoraConfig(r=16, target_modules="all-linear")
-    model = peft.get_peft_model(shapes.llama_3_8b(layers=layers), config, autocast_adapter_dtype=False).train()
+    model = peft.get_peft_model(
+        shapes.llama_3_8b(layers=layers), config, autocast_adapter_dtype=False
+    ).train()
     model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(each for each in offloaded(model, None).parameters() if each.requires_grad)
     _by_block(decoder := model.get_base_model().model)
@@ -76,15 +78,22 @@ def token(behind: int = 128_000) -> bool:
 
     def token_time(model: Any, **options: Any) -> float:
         cache = transformers.DynamicCache(config=model.config, **options)
-        for layer in range(len(cache.layers)):
-            cache.update(*torch.empty(2, 1, 8, behind, 128, dtype=torch.bfloat16, device=GPU), layer)
+
+        def fill(*_: Any) -> None:
+            for layer in range(len(cache.layers)):
+                cache.update(*torch.empty(2, 1, 8, behind, 128, dtype=torch.bfloat16, device=GPU), layer)
+
+        with model.model.norm.register_forward_hook(fill):
+            model(_ids(1), cache=cache)
         return [seconds(lambda: model(_ids(1), cache=cache).logits.cpu()) for _ in range(6)][-1]
 
     with without_copying_values():
         theirs = token_time(shapes.llama_3_8b(GPU, layers=32), offloading=True)
     forget()
     ours = token_time(offloaded(shapes.llama_3_8b(layers=32), None))
-    print(f"  {ours:.2f} s, and transformers' offloaded cache {theirs:.2f}: {theirs / ours:.1f} times as fast")
+    print(
+        f"  {ours:.2f} s, and transformers' offloaded cache {theirs:.2f}: {theirs / ours:.1f} times as fast"
+    )
     return theirs >= DECODE_TARGET * ours
 
 
@@ -97,10 +106,13 @@ def video(blocks: int = 4) -> bool:
     model = offloaded(shapes.unwritten(lambda: diffusers.WanTransformer3DModel(num_layers=blocks)), None)
     model.compile_repeated_blocks(backend="fxpasses")
     blank = functools.partial(torch.empty, dtype=torch.bfloat16, device=GPU)
-    time = [seconds(lambda: model(blank(1, 16, 39, 128, 128), blank(1), blank(1, 512, 4096))) for _ in range(2)][-1]
+    time = [
+        seconds(lambda: model(blank(1, 16, 39, 128, 128), blank(1), blank(1, 512, 4096))) for _ in range(2)
+    ][-1]
     square, tokens = blank(8192, 8192), 39 * 64 * 64
     flops = tokens * (shapes.weight_bytes(model.blocks) + blocks * 4 * tokens * 5120)
-    print(f"  {blocks} blocks: {time:.1f} s, {flops / (2 * 8192**3) * time_of(lambda: square @ square) / time:.0%} of the bound")
+    bound = flops / (2 * 8192**3) * time_of(lambda: square @ square)
+    print(f"  {blocks} blocks: {time:.1f} s, {bound / time:.0%} of the bound")
     return True
 
 

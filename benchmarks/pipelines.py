@@ -153,7 +153,11 @@ def from_disk() -> bool:
 def _later_image_time(pinned: int) -> float:
     """Our files are never written here, so the page cache makes their pages of zeros."""
     pipeline = flux()
-    with without_copying_values(), mock.patch.object(disk.DiskFile, "write"), warnings.catch_warnings(action="ignore"):
+    with (
+        without_copying_values(),
+        mock.patch.object(disk.DiskFile, "write"),
+        warnings.catch_warnings(action="ignore"),
+    ):
         fxpasses.offload(pipeline, max_pinned_bytes=pinned)
     return [seconds(lambda: pipeline("a", num_inference_steps=STEPS, output_type="pt")) for _ in range(3)][-1]
 
@@ -164,7 +168,9 @@ def with_little_pinned() -> bool:
     for pinned in (64 * GIB, GIB):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             times.append(process.submit(_later_image_time, pinned).result())
-    print(f"  {times[1]:.1f} s with 1 GiB pinned: {times[1] / times[0]:.2f} times its pinned time", flush=True)
+    print(
+        f"  {times[1]:.1f} s with 1 GiB pinned: {times[1] / times[0]:.2f} times its pinned time", flush=True
+    )
     return times[1] <= LITTLE_PINNED_TARGET * times[0]
 
 

@@ -28,7 +28,9 @@ TARGET = 0.8
 
 def _pinning_time(nbytes: int) -> float:
     kept = []
-    return seconds(lambda: kept.append(device_of(GPU).runtime.host.new_pinned(GIB, GPU, 2**50))) * nbytes / GIB
+    return (
+        seconds(lambda: kept.append(device_of(GPU).runtime.host.new_pinned(GIB, GPU, 2**50))) * nbytes / GIB
+    )
 
 
 def _report(time: float, limits: dict[str, float]) -> bool:

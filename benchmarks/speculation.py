@@ -38,7 +38,9 @@ PROMPTS = {
 
 def _qwen_2_7b() -> Any:
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064, "num_hidden_layers": 28}
-    return shapes.language_model(transformers.Qwen2Config(num_attention_heads=28, num_key_value_heads=4, **sizes), "cpu")
+    return shapes.language_model(
+        transformers.Qwen2Config(num_attention_heads=28, num_key_value_heads=4, **sizes), "cpu"
+    )
 
 
 def _round_time(model: Any, shape: Shape) -> float:
@@ -49,24 +51,34 @@ def _round_time(model: Any, shape: Shape) -> float:
         run(*arguments), torch.cuda.synchronize(), times.append(time.perf_counter() - start)
         return len(times) == 4
 
-    with mock.patch.object(generating, "shape_for", lambda *_: shape), mock.patch.object(generating._Speculation, "_round", timed):
-        model.generate(torch.full((1, 128), 7, device=GPU), max_new_tokens=512, custom_generate=fxpasses.speculate)
+    with (
+        mock.patch.object(generating, "shape_for", lambda *_: shape),
+        mock.patch.object(generating._Speculation, "_round", timed),
+    ):
+        model.generate(
+            torch.full((1, 128), 7, device=GPU), max_new_tokens=512, custom_generate=fxpasses.speculate
+        )
     return statistics.median(times[1:])
 
 
 def speed(make: Callable[[], Any], gigabytes: float | None, target: float, **options: Any) -> bool:
     """A round is simulated, and the tokens that it gives are modelled."""
-    torch.cuda.set_per_process_memory_fraction(gigabytes * 2**30 / torch.cuda.mem_get_info()[1] if gigabytes else 1.0)
+    torch.cuda.set_per_process_memory_fraction(
+        gigabytes * 2**30 / torch.cuda.mem_get_info()[1] if gigabytes else 1.0
+    )
     model = offloaded(make(), None, **options)
     plain, seconds = token_time(model, tokens=2), _round_time(model, SUBSPECS_TREE)
     ours = Acceptance(OUR_MISSES, 1).tokens_from(SUBSPECS_TREE)
     print(f"  plain {1 / plain:.2f} tokens a second. A round takes {seconds:.2f} s: ", end="")
-    print(f"{SUBSPECS_TOKENS / seconds:.1f} at SubSpec's 29 tokens, and {ours / seconds:.1f} at our {ours:.1f}", flush=True)
+    print(
+        f"{SUBSPECS_TOKENS / seconds:.1f} at SubSpec's 29 tokens, and {ours / seconds:.1f} at our {ours:.1f}",
+        flush=True,
+    )
     return SUBSPECS_TOKENS / seconds >= target
 
 
 def acceptance() -> bool:
-    """SmolLM2-135M-Instruct in float32, with two fifths of its bytes. The link's bytes include the prompt's."""
+    """SmolLM2-135M-Instruct in float32, with two fifths of its bytes. The prompt's pass counts too."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -90,9 +102,17 @@ def acceptance() -> bool:
         with mock.patch.object(Acceptance, "note", noting):
             ids, ours = sent(inputs, custom_generate=fxpasses.speculate, **options)
         shares.append(ours / plain if ids == wanted else 1)
-        misses = sum(each[2] for each in rounds) / sum((count + missed) / shape.width for shape, count, missed in rounds)
-        print(f"  {kind}: {TOKENS / len(rounds):.1f} tokens a round, {misses:.2f} misses, {ours / plain:.0%} of the bytes, same tokens: {ids == wanted}")
-        peers = {"prompt lookup": {"prompt_lookup_num_tokens": 10}, "itself in bfloat16 as the assistant": {"assistant_model": assistant}}
+        misses = sum(each[2] for each in rounds) / sum(
+            (count + missed) / shape.width for shape, count, missed in rounds
+        )
+        print(
+            f"  {kind}: {TOKENS / len(rounds):.1f} tokens a round, {misses:.2f} misses, "
+            f"{ours / plain:.0%} of the bytes, same tokens: {ids == wanted}"
+        )
+        peers = {
+            "prompt lookup": {"prompt_lookup_num_tokens": 10},
+            "itself in bfloat16 as the assistant": {"assistant_model": assistant},
+        }
         for peer, way in peers.items() if kind == "prose" else ():
             print(f"    {peer}: {sent(inputs, **way)[1] / plain:.0%}", flush=True)
     return max(shares) <= BYTES_TARGET

@@ -83,18 +83,30 @@ class ChunkActivations(Pass):
             ways.example_timeline = tuple(found.held) if found else ()
             yield from self._remarks(found, peak.example_bytes, nodes, graph.output_node())
 
-    def _remarks(self, found: Schedule | None, peak: int, nodes: dict[str, fx.Node], output: fx.Node) -> Iterator[Remark]:
+    def _remarks(
+        self, found: Schedule | None, peak: int, nodes: dict[str, fx.Node], output: fx.Node
+    ) -> Iterator[Remark]:
         if found is None:
-            yield self.declined(output, f"no stretch of independent rows would lower the peak of {peak:,} bytes")
+            yield self.declined(
+                output, f"no stretch of independent rows would lower the peak of {peak:,} bytes"
+            )
             return
         for step in found.steps:
             if isinstance(step, Loop):
                 message = f"{len(step.calls)} ops take {step.row_count:,} rows a chunk at a time"
                 yield self.applied(nodes.get(step.stored[-1].name, output), message)
-            elif not step.is_a_view and any(each in found.cuts and each.owner.nbytes > _LARGE_SHARE * peak for each in step.operands):
-                why = "keeps its order" if step.effect is not Effect.NONE else "is not known to keep rows apart"
-                yield self.declined(nodes.get(step.name, output), f"{packet_of(step)} {why}, so it gets them all")
-        yield self.applied(output, f"in chunks, the peak of {peak:,} bytes falls to about {found.peak_bytes:,}")
+            elif not step.is_a_view and any(
+                each in found.cuts and each.owner.nbytes > _LARGE_SHARE * peak for each in step.operands
+            ):
+                why = (
+                    "keeps its order" if step.effect is not Effect.NONE else "is not known to keep rows apart"
+                )
+                yield self.declined(
+                    nodes.get(step.name, output), f"{packet_of(step)} {why}, so it gets them all"
+                )
+        yield self.applied(
+            output, f"in chunks, the peak of {peak:,} bytes falls to about {found.peak_bytes:,}"
+        )
 
 
 def _gpu_of(graph: fx.Graph) -> torch.device | None:

@@ -64,7 +64,11 @@ class GatherExperts(Pass):
                 graph.erase_node(fetch.node)
         for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
             has_one_row = statically_known(value_of(product).shape[1] == 1)
-            if has_one_row and value_of(product).dtype != torch.float64 and _is_expanded_from_rows(product.args[1]):
+            if (
+                has_one_row
+                and value_of(product).dtype != torch.float64
+                and _is_expanded_from_rows(product.args[1])
+            ):
                 yield self.applied(_as_a_sum(product), "these experts are multiplied as they are expanded")
 
     def _rewrite_read(self, fetch: Fetch, steps: list[fx.Node], reader: fx.Node) -> Iterator[Remark]:

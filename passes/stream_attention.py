@@ -47,7 +47,9 @@ class StreamAttention(Pass):
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
         if not ways_of(graph) and (obstacle := obstacle_in(graph)):
-            yield self.declined(obstacle[0], f"{obstacle[1]}, so a cache in host memory would be read in place")
+            yield self.declined(
+                obstacle[0], f"{obstacle[1]}, so a cache in host memory would be read in place"
+            )
             return
         caches = _caches_in(graph)
         message = "if this cache is in host memory, it travels a group of heads at a time"
@@ -64,7 +66,11 @@ def _caches_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         is_fused = getattr(reader.target, "overloadpacket", None) in ATTENTIONS
         for node in reader.args[1:3] if is_fused or reader.target is torch.ops.aten.bmm.default else ():
             is_updated = False
-            while isinstance(node, fx.Node) and node.all_input_nodes and (is_view(node) or op_name(node) in _ON_THE_WAY or _is_scaled(node)):
+            while (
+                isinstance(node, fx.Node)
+                and node.all_input_nodes
+                and (is_view(node) or op_name(node) in _ON_THE_WAY or _is_scaled(node))
+            ):
                 is_updated |= op_name(node) in _ON_THE_WAY[:2]
                 node = node.all_input_nodes[0]
             if is_updated and node.op == "placeholder" and is_on_gpu(node) and value_of(node).dim() == 4:  # type: ignore[union-attr]

@@ -41,17 +41,24 @@ class Run:
         self._strides: dict[Call, tuple[int, ...]] = {}
         # Attention reads its keys and values again for each tile of queries.
         self._keys = {
-            each.owner for call in schedule.program.calls if packet_of(call) in ATTENTIONS for each in call.operands[1:3]
+            each.owner
+            for call in schedule.program.calls
+            if packet_of(call) in ATTENTIONS
+            for each in call.operands[1:3]
         }
 
     def __call__(self, inputs: list[Any], strides: Strides | None = None) -> list[Any]:
         """Empties `inputs`, as compiled code does, so that backward frees what forward has saved."""
         schedule, values, results = self._schedule, self._values, self._results.args
         values.update(zip(schedule.program.calls, inputs, strict=False))
-        values.update((each, each.args[0]) for each in schedule.program.calls[len(inputs) : -1] if each.op is None)
+        values.update(
+            (each, each.args[0]) for each in schedule.program.calls[len(inputs) : -1] if each.op is None
+        )
         inputs.clear()
         wanted = zip(results, strides or [None] * len(results), strict=True)
-        self._strides = {each: stride for each, stride in wanted if isinstance(each, Call) and stride is not None}
+        self._strides = {
+            each: stride for each, stride in wanted if isinstance(each, Call) and stride is not None
+        }
         for step, dropped in zip(schedule.steps, schedule.last_uses, strict=True):
             self._loop(step) if isinstance(step, Loop) else self._single(step)
             for call in dropped:
@@ -67,7 +74,9 @@ class Run:
     def _single(self, call: Call) -> None:
         operands = [self._values[each] for each in call.operands]
         is_a_cache = bool(operands) and host_tensors.is_on_the_host(operands[0])
-        if call.op is Fetch.op and not any(user.effect is not Effect.NONE or user is self._results for user in call.users):
+        if call.op is Fetch.op and not any(
+            user.effect is not Effect.NONE or user is self._results for user in call.users
+        ):
             self._values[call] = access.borrow(operands[0], call.args[1])
         elif is_a_cache and (result := self._in_place(call, operands)) is not None:
             self._values[call] = result
@@ -80,7 +89,7 @@ class Run:
     def _in_place(self, call: Call, operands: list[torch.Tensor]) -> torch.Tensor | None:
         """Writes only a token's own entries to a cache in host memory."""
         if self._is_inference and is_an_append(call):
-            return host_tensors.appended(*operands, self._device)  # type: ignore[call-arg]
+            return host_tensors.appended(operands[0], operands[1], self._device)
         if is_a_write_to_its_input(call):
             return _called(call, operands, aten.index_put_.default)
         return operands[0] if call.op is aten.copy_.default and operands[0] is operands[1] else None
@@ -88,7 +97,9 @@ class Run:
     def _loop(self, loop: Loop) -> None:
         cuts, values = self._schedule.cuts, self._values
         chunk_bytes = min(self._chunk_bytes, int(loop.row_bytes * -(-loop.row_count // _LEAST_CHUNKS)))
-        uploads = {each: self._uploaded_if_there_is_room(values[each]) for each in _read_whole(loop, self._schedule)}
+        uploads = {
+            each: self._uploaded_if_there_is_room(values[each]) for each in _read_whole(loop, self._schedule)
+        }
         for call in sorted(loop.stored, key=lambda each: each not in self._keys):
             if cuts[call].axis:
                 values[call] = self._new_result(call, chunk_bytes)
@@ -114,23 +125,29 @@ class Run:
         # A graph that was compiled while its weights fitted has no fetches.
         if isinstance(value, torch.Tensor) and (block := block_of(value)) and not block.store.is_resident:
             return access.fetch(value)
-        is_worth_it = host_tensors.is_on_the_host(value) and giving_way.make_room(value.nbytes + self._chunk_bytes, self._device)
+        is_worth_it = host_tensors.is_on_the_host(value) and giving_way.make_room(
+            value.nbytes + self._chunk_bytes, self._device
+        )
         return self._retrying(lambda: host_tensors.on_the_gpu(value)) if is_worth_it else value
 
     def _new_result(self, call: Call, chunk_bytes: int) -> torch.Tensor:
         """It is made in host memory if the GPU would have no room left for the chunks."""
         kind: TensorType = call.type
-        layout = torch.empty_strided(kind.shape, self._strides.get(call, kind.stride), dtype=kind.dtype, device="meta")
+        layout = torch.empty_strided(
+            kind.shape, self._strides.get(call, kind.stride), dtype=kind.dtype, device="meta"
+        )
         if any(size > 1 and not stride for size, stride in zip(kind.shape, layout.stride(), strict=True)):
             layout = torch.empty(kind.shape, dtype=kind.dtype, device="meta")
         if kind.nbytes >= _LARGE_RESULT * self._chunk_bytes:
             # It would take a part of a larger free segment, and keep the allocator from releasing that.
             giving_way.empty_the_allocator(self._device)
         spare = chunk_bytes * (1 if call in self._keys else 2)
-        if kind.device.type == "cuda" and not giving_way.make_room(kind.nbytes + spare, self._device):
-            if (result := host_tensors.empty_on_the_host(layout, self._device)) is not None:
-                return result
-        return self._retrying(lambda: torch.empty_strided(kind.shape, layout.stride(), dtype=kind.dtype, device=kind.device))
+        has_room = kind.device.type != "cuda" or giving_way.make_room(kind.nbytes + spare, self._device)
+        if not has_room and (result := host_tensors.empty_on_the_host(layout, self._device)) is not None:
+            return result
+        return self._retrying(
+            lambda: torch.empty_strided(kind.shape, layout.stride(), dtype=kind.dtype, device=kind.device)
+        )
 
     def _rows_at_once(self, loop: Loop, chunk_bytes: int) -> int:
         room = min(chunk_bytes, _MOST_OF_WHAT_IS_FREE * giving_way.free_bytes(self._device))
@@ -177,7 +194,9 @@ class Run:
             self._values[call] = share
         elif is_first:
             # Many roundings to 16 bits would add up.
-            wide = torch.promote_types(share.dtype, torch.float32) if share.is_floating_point() else share.dtype
+            wide = (
+                torch.promote_types(share.dtype, torch.float32) if share.is_floating_point() else share.dtype
+            )
             self._values[call] = self._retrying(lambda: share.to(wide))
         else:
             self._values[call].add_(share)
@@ -190,7 +209,10 @@ class Run:
         if not giving_way.make_room(self._schedule.peak_bytes + 2 * self._chunk_bytes, self._device):
             for call in (each for each in caches if len(each.type.shape) == 4):
                 is_there = host_tensors.is_on_the_host(self._values[call])
-                if not is_there and (moved := host_tensors.as_a_cache(self._values[call], self._device)) is not None:
+                if (
+                    not is_there
+                    and (moved := host_tensors.as_a_cache(self._values[call], self._device)) is not None
+                ):
                     self._values[call] = moved
 
     def _result(self, call: Call) -> Any:
@@ -198,7 +220,10 @@ class Run:
         if not isinstance(value, torch.Tensor) or call.owner.op is None:
             return value
         strides = self._strides.get(call, call.type.stride)
-        is_alike = all(size < 2 or own == wanted for size, own, wanted in zip(value.shape, value.stride(), strides, strict=True))
+        is_alike = all(
+            size < 2 or own == wanted
+            for size, own, wanted in zip(value.shape, value.stride(), strides, strict=True)
+        )
         if is_alike or not value.numel() or (self._is_inference and host_tensors.is_on_the_host(value)):
             return value
         target = self._retrying(lambda: value.new_empty_strided(value.shape, strides))
@@ -214,7 +239,7 @@ def is_an_append(call: Call) -> bool:
 
 
 def is_a_write_to_its_input(call: Call) -> bool:
-    """Whether it is a functional `index_put` that the graph then copies back, and nothing reads the old values."""
+    """Whether it is an `index_put` that the graph then copies back, and nothing reads the old values."""
     if call.op is not aten.index_put.default or (target := call.operands[0]).op is not None:
         return False
     others = [user for user in target.users if user is not call]
@@ -237,12 +262,16 @@ def _whole_tiles(rows: int) -> int:
 
 def _rows(whole: torch.Tensor, axis: Axis, start: int, stop: int) -> torch.Tensor:
     """Returns a view with the axis as three dimensions."""
-    return whole.unflatten(axis.dim, (axis.outer, axis.row_count, -1)).narrow(axis.dim + 1, start, stop - start)
+    return whole.unflatten(axis.dim, (axis.outer, axis.row_count, -1)).narrow(
+        axis.dim + 1, start, stop - start
+    )
 
 
 def _called(call: Call, operands: Sequence[Any], op: Any = None) -> Any:
     remaining = iter(operands)
-    args, kwargs = mapped((call.args, call.kwargs), lambda each: next(remaining) if isinstance(each, Call) else each)
+    args, kwargs = mapped(
+        (call.args, call.kwargs), lambda each: next(remaining) if isinstance(each, Call) else each
+    )
     # Inductor makes a copy where a view's operand has other strides than it was traced with.
     return (op or (aten.reshape.default if call.op is aten.view.default else call.op))(*args, **kwargs)
 
@@ -254,7 +283,11 @@ def _on_a_chunk(call: Call, operands: list[Any], axis: Axis | None, start: int, 
     if packet in RESHAPES or packet in SIZED:
         shape = list(call.type.shape)
         shape[axis.dim] = shape[axis.dim] // axis.row_count * (stop - start)
-        return operands[0].reshape(shape) if packet in RESHAPES else call.op(*operands, shape, *call.args[len(operands) + 1 :], **call.kwargs)
+        return (
+            operands[0].reshape(shape)
+            if packet in RESHAPES
+            else call.op(*operands, shape, *call.args[len(operands) + 1 :], **call.kwargs)
+        )
     if packet in ATTENTIONS and axis.dim == 2 and call.argument("is_causal"):
         # This kernel's diagonal ends at the last key.
         operands[1:3] = (each[:, :, :stop] for each in operands[1:3])

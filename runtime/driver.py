@@ -1,4 +1,4 @@
-"""The calls into CUDA that torch does not offer, through cuda-bindings. The virtual GPU brings a driver of its own."""
+"""The calls into CUDA that torch lacks, through cuda-bindings. The virtual GPU has a driver of its own."""
 
 import functools
 from collections.abc import Iterator

@@ -60,15 +60,25 @@ def empty_on_the_host(layout: torch.Tensor, device: Device) -> torch.Tensor | No
 
 def copy_to(target: torch.Tensor, source: torch.Tensor, store: Store | None = None) -> torch.Tensor:
     """`target.copy_(source)`, for which only the source's own bytes cross the link from its store."""
-    store = store or ((record := _record_of(source)) and record.store)
+    store = record.store if (record := _record_of(source)) else store
     order = sorted(range(source.dim()), key=source.stride, reverse=True)
     sources, targets = source.permute(order), target.permute(order)
     # The leading dimensions part the runs of bytes that lie side by side in both.
-    leading = next(
-        at for at in range(len(order) + 1) if sources[(0,) * at].is_contiguous() and targets[(0,) * at].is_contiguous()
-    ) if source.numel() else 0
+    leading = (
+        next(
+            at
+            for at in range(len(order) + 1)
+            if sources[(0,) * at].is_contiguous() and targets[(0,) * at].is_contiguous()
+        )
+        if source.numel()
+        else 0
+    )
     is_long = math.prod(sources.shape[leading:]) * source.itemsize >= _LEAST_RUN_BYTES
-    if not store or not (source.numel() and is_dense(sources[(0,) * leading])) or (store.is_addressable and not is_long):
+    if (
+        not store
+        or not (source.numel() and is_dense(sources[(0,) * leading]))
+        or (store.is_addressable and not is_long)
+    ):
         return target.copy_(source)
     places = itertools.product(*map(range, sources.shape[:leading]))
     store.upload([(dense_bytes(targets[at]), span_of(sources[at])[0]) for at in places])
@@ -105,19 +115,19 @@ def in_place_of(old: torch.Tensor, new: torch.Tensor, device: Device) -> torch.T
 
 
 def cropped(old: torch.Tensor, length: int) -> torch.Tensor:
-    """Returns a cache's first tokens. If the caller is its last holder, later tokens take the others' place."""
+    """Returns a cache's first tokens. If the caller is its last holder, later ones replace the others."""
     if (record := _record_of(old)) and _is_the_last_holder(old):
         record.filled = length
     return _alone(old.narrow(TOKENS, 0, length))
 
 
 def _is_the_last_holder(tensor: torch.Tensor) -> bool:
-    """For an argument that has been passed on once. The references are its two names, and that of the call."""
+    """For an argument that has been passed on once: its references are its two names, and the call's."""
     return tensor_count(storage_of(tensor)) == 1 and sys.getrefcount(tensor) <= 3
 
 
 def _alone(view: torch.Tensor) -> torch.Tensor:
-    """Returns the view as a tensor that keeps no other alive, so that its storage's holders can be counted."""
+    """Returns the view as a tensor that keeps no other alive, so that holders can be counted."""
     return view_of(storage_of(view), view)
 
 
@@ -130,7 +140,9 @@ def appended(past: torch.Tensor, new: torch.Tensor, device: Device) -> torch.Ten
     if record is None or record.room is None or (new.dim(), new.dtype) != (past.dim(), past.dtype):
         return None
     room, length, count = record.room, past.shape[TOKENS], new.shape[TOKENS]
-    if any(each.shape[:TOKENS] + each.shape[-1:] != room.shape[:TOKENS] + room.shape[-1:] for each in (past, new)):
+    if any(
+        each.shape[:TOKENS] + each.shape[-1:] != room.shape[:TOKENS] + room.shape[-1:] for each in (past, new)
+    ):
         return None
     is_its_start = past.stride() == room.stride() and not past.storage_offset()
     is_free = length == record.filled

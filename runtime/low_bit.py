@@ -6,8 +6,10 @@ It has one or two **planes**. The second holds what rounding to the first has lo
 import torch
 from torch.nn.functional import pad
 
+from . import access
+
 aten = torch.ops.aten
-# So many weights share a scale and an offset. The kernel takes its columns in tiles of 16, and rows in eights.
+# So many weights share a scale and an offset. The kernel takes columns in tiles of 16, and rows in eights.
 _GROUP, _TILES, _ROW_UNIT, _LEVELS = 64, 4, 8, 15
 # Rounding takes float32 temporaries.
 _ELEMENTS_AT_ONCE = 2**22
@@ -24,14 +26,14 @@ def plane_bytes(rows: int, columns: int) -> int:
 
 class LowBitMatrix:
     def __init__(self, matrix: torch.Tensor, plane_count: int, most_temporary_bytes: int) -> None:
-        """The matrix has a row for each output, as a linear layer's weight has. It is read a slice at a time."""
+        """The matrix is a plain tensor with a row for each output. It travels a slice at a time."""
         self._rows, self._columns = matrix.shape
         self.nbytes = plane_count * plane_bytes(*matrix.shape)
         elements = min(_ELEMENTS_AT_ONCE, most_temporary_bytes // (4 * torch.float32.itemsize))
         step = max(elements // self._columns // _ROW_UNIT, 1) * _ROW_UNIT
         self._planes: list[tuple[torch.Tensor, torch.Tensor]] = []
         for start in range(0, self._rows, step):
-            left = matrix[start : start + step].to(torch.float32, copy=True)
+            left = access.fetch(matrix[start : start + step]).float()
             left = pad(left, (0, -self._columns % _GROUP, 0, -len(left) % _ROW_UNIT)).contiguous()
             for plane in range(plane_count):
                 self._write(plane, start, *_rounded(left))
@@ -40,7 +42,10 @@ class LowBitMatrix:
         """The packed layout keeps each eight rows together."""
         if not start:
             tiles = -(-self._rows // _ROW_UNIT)
-            whole = packed.new_empty(tiles, *packed.shape[1:]), scales.new_empty(len(scales), tiles * _ROW_UNIT, 2)
+            whole = (
+                packed.new_empty(tiles, *packed.shape[1:]),
+                scales.new_empty(len(scales), tiles * _ROW_UNIT, 2),
+            )
             self._planes.append(whole)
         self._planes[plane][0].narrow(0, start // _ROW_UNIT, len(packed)).copy_(packed)
         self._planes[plane][1].narrow(1, start, scales.shape[1]).copy_(scales)
@@ -48,7 +53,9 @@ class LowBitMatrix:
     def linear(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         rows = inputs.reshape(-1, self._columns).bfloat16()
         rows = (pad(rows, (0, -self._columns % _GROUP)) if self._columns % _GROUP else rows).contiguous()
-        first, *others = (aten._weight_int4pack_mm(rows, packed, _GROUP, scales) for packed, scales in self._planes)
+        first, *others = (
+            aten._weight_int4pack_mm(rows, packed, _GROUP, scales) for packed, scales in self._planes
+        )
         result = sum(others, first.to(inputs.dtype))[:, : self._rows].unflatten(0, inputs.shape[:-1])
         return result if bias is None else result + bias
 

@@ -34,7 +34,11 @@ Key = tuple[int, ...]
 
 def allowed_bytes(gpu: torch.device) -> int:
     """What the process may have of the GPU."""
-    return int(torch.cuda.get_device_properties(gpu).total_memory * torch.cuda.get_per_process_memory_fraction(gpu))
+    share = 1.0
+    # A GPU that is only compiled for, or is virtual, has no allocator.
+    with suppress(RuntimeError):
+        share = torch.cuda.get_per_process_memory_fraction(gpu)
+    return int(share * torch.cuda.get_device_properties(gpu).total_memory)
 
 
 def chunked(program: Program, sizes: Sizes, peak: int, weight_bytes: int) -> schedule.Schedule | None:
@@ -64,26 +68,39 @@ class OtherWays:
         *,
         is_inference: bool = False,
     ) -> Compiled:
-        """Returns a function that calls the compiled code wherever that fits and no cache is in host memory."""
+        """Returns a function that calls the compiled code if that fits, and no cache is in host memory."""
         chooser = _Chooser(self, compiled, strides_at, is_inference)
         sizes_of, small, alive = self.program.size_reader(), chooser.small_sizes, host_tensors.alive.data  # type: ignore[attr-defined]
 
         def call(inputs: list[Any]) -> Any:
-            return compiled(inputs) if (key := sizes_of(inputs)) in small and not alive else chooser(inputs, key)
+            return (
+                compiled(inputs) if (key := sizes_of(inputs)) in small and not alive else chooser(inputs, key)
+            )
 
         return call
 
 
 class _Chooser:
     def __init__(
-        self, ways: OtherWays, compiled: Compiled, strides_at: Callable[[Sizes], Strides | None], is_inference: bool
+        self,
+        ways: OtherWays,
+        compiled: Compiled,
+        strides_at: Callable[[Sizes], Strides | None],
+        is_inference: bool,
     ) -> None:
-        self._ways, self._compiled, self._strides_at, self._is_inference = ways, compiled, strides_at, is_inference
+        self._ways, self._compiled, self._strides_at, self._is_inference = (
+            ways,
+            compiled,
+            strides_at,
+            is_inference,
+        )
         self._terms = list(ways.program.size_sources)
         # Those that need no look at the allocator, and those that have run out of memory all the same.
         self.small_sizes: set[Key] = set()
         self._refused_sizes: set[Key] = set()
-        self._by_rows = functools.lru_cache(4)(lambda key, *more: chunked(ways.program, self._sizes(key), *more))
+        self._by_rows = functools.lru_cache(4)(
+            lambda key, *more: chunked(ways.program, self._sizes(key), *more)
+        )
 
     @functools.cached_property
     def _peak_at(self) -> Callable[..., Any]:
@@ -122,18 +139,30 @@ class _Chooser:
     def _share_of_the_room(self, peak: int, device: Device, inputs: Sequence[Any], key: Key) -> float:
         """An activation in host memory never fits, since a matmul would read it many times."""
         ways = self._ways
-        others = (each for at, each in enumerate(inputs) if at not in ways.cache_inputs and host_tensors.alive)
-        if key in self._refused_sizes or (ways.limit is not None and peak > ways.limit) or any(map(host_tensors.is_on_the_host, others)):
+        others = (
+            each for at, each in enumerate(inputs) if at not in ways.cache_inputs and host_tensors.alive
+        )
+        if (
+            key in self._refused_sizes
+            or (ways.limit is not None and peak > ways.limit)
+            or any(map(host_tensors.is_on_the_host, others))
+        ):
             return math.inf
         return peak / max(giving_way.free_bytes(device, with_weights=True), 1)
 
     def _by_heads(self, key: Key, inputs: Sequence[Any]) -> schedule.Schedule | None:
-        if not (on_the_host := [at for at in self._ways.cache_inputs if host_tensors.is_on_the_host(inputs[at])]):
+        if not (
+            on_the_host := [at for at in self._ways.cache_inputs if host_tensors.is_on_the_host(inputs[at])]
+        ):
             return None
         program = self._ways.program.at(self._sizes(key))
         caches = [program.calls[at] for at in on_the_host]
         users = (user for each in caches for user in each.users if user.operands[0] is each)
-        updated = [each for each in users if is_a_write_to_its_input(each) or (self._is_inference and is_an_append(each))]
+        updated = [
+            each
+            for each in users
+            if is_a_write_to_its_input(each) or (self._is_inference and is_an_append(each))
+        ]
         return schedule.by_heads(program, {*caches, *updated})
 
 

@@ -161,7 +161,9 @@ class Room:
         if need > call.need * (1 + _TOLERANCE) + _MARGIN * self.capacity and not call.is_measured:
             call.is_measured, call.most, call.cached_before = True, math.inf, memory.cached
         if call.is_measured:
-            call.need = max(call.need, need, memory.reserved - call.cached_before - self._most_held - call.base)
+            call.need = max(
+                call.need, need, memory.reserved - call.cached_before - self._most_held - call.base
+            )
 
     def note_refusal(self) -> None:
         """Notes that the allocator has failed, so the call needs clearly more than there is now."""

@@ -73,7 +73,9 @@ def _copy_changes(*tensors: torch.Tensor) -> None:
 @functools.cache
 def _can_launch(device: torch.device) -> bool:
     try:
-        before, after = (torch.arange(0, 16 * step, step, dtype=torch.uint8, device=device) for step in (1, 2))
+        before, after = (
+            torch.arange(0, 16 * step, step, dtype=torch.uint8, device=device) for step in (1, 2)
+        )
         _copy_changes(before, after, target := before.clone())
         expect_equal(target, after, device, "the copying of changes")
     except Exception as error:

@@ -119,7 +119,7 @@ def compressed_tensors_fp8(folder):
 
 @listed
 def compressed_tensors_experts(folder):
-    """The library compresses one linear layer for each matrix of each expert, as such checkpoints have them."""
+    """The library compresses a linear layer for each matrix of each expert, as such checkpoints have."""
     model = mixture("qwen3_moe", num_experts=16, moe_intermediate_size=128, head_dim=64).bfloat16()
     model.save_pretrained(folder)
     state, layers = safetensors.torch.load_file(folder / "model.safetensors"), torch.nn.ModuleList()
@@ -180,7 +180,9 @@ def write_gguf(folder, model, architecture, state):
     for name, weight in state.items():
         is_quantized = weight.dim() > 1 and not name.endswith("mlp.gate.weight")
         kind = gguf.GGMLQuantizationType[("Q8_0" if "attn" in name else "Q4_0") if is_quantized else "F32"]
-        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+        writer.add_tensor(
+            names.get_name(name, [".weight"]), gguf.quantize(weight.numpy(), kind), raw_dtype=kind
+        )
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
     writer.close()
     return {"gguf_file": "model.gguf"}
@@ -211,7 +213,9 @@ def packed_by_gptqmodel(folder, module, kind, quantization):
     for name, layer in model.named_modules():
         if name.endswith("_proj"):
             sizes = dict(in_features=layer.in_features, out_features=layer.out_features)
-            new = kind(bits=4, group_size=128, sym=True, desc_act=False, bias=False, register_buffers=True, **sizes)
+            new = kind(
+                bits=4, group_size=128, sym=True, desc_act=False, bias=False, register_buffers=True, **sizes
+            )
             scales = layer.weight.detach().view(layer.out_features, -1, 128).abs().amax(2) / 7
             new.pack(layer, scales, torch.full_like(scales, 8), torch.arange(layer.in_features).int() // 128)
             del state[f"{name}.weight"]
@@ -234,5 +238,3 @@ def awq(folder):
 
 def stored_bytes(folder):
     return sum(file.stat().st_size for file in folder.glob("model.*"))
-
-

@@ -19,13 +19,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.dlpack import to_dlpack
 
 import fxpasses
+from fxpasses.offloading import low_bit_copies
+from fxpasses.offloading.membership import offloader_of
 from fxpasses.offloading.tensor.recipes import Recipe
 from fxpasses.offloading.tensor.torch_packed import packed
+from fxpasses.offloading.tensor.torch_tensor import OffloadedTensor
+from fxpasses.offloading.training import torch_saved_tensors
 from fxpasses.runtime import unknown_reads
+from fxpasses.runtime.block import block_of
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.cache.device_cache import cache_of
 from fxpasses.runtime.device import device_of
 from fxpasses.runtime.driver import Memory
+from fxpasses.runtime.planning.drafts import Bits
 
 WIDTH, WORDS, BLOCKS = 64, 80, 4
 ACTIONS = []
@@ -283,8 +289,13 @@ def quantize_a_weight(side, draw):
         layer.weight = Scaled(values * 0.9, requires_grad=False)
         layer.weight.scales = values[0].cpu().cuda()
     else:
-        parts = [(values.cpu() * 256).to(torch.int8).cuda(), torch.full_like(values[:, :1].cpu(), 2**-8).cuda()]
-        weight = packed(Recipe(from_integers, is_by_rows=True), parts) if side.is_ours else from_integers(*parts)
+        parts = [
+            (values.cpu() * 256).to(torch.int8).cuda(),
+            torch.full_like(values[:, :1].cpu(), 2**-8).cuda(),
+        ]
+        weight = (
+            packed(Recipe(from_integers, is_by_rows=True), parts) if side.is_ours else from_integers(*parts)
+        )
         layer.weight, side.has_been_packed = nn.Parameter(weight, requires_grad=False), True
         side.replays.clear()
     side.renew()
@@ -308,6 +319,37 @@ def go_on_with_a_model_that_a_library_places(side, draw):
     else:
         side.place(side.style.share, is_on_load=True)
     side.renew()
+
+
+@action
+def let_what_backward_needs_wait_on_the_host(side, draw):
+    device = device_of(torch.device("cuda", 0))
+    with mock.patch.object(torch_saved_tensors, "_LEAST_SHARE", 0):
+        side.is_ours and torch_saved_tensors.start(offloader_of(side.model).budget, device)
+        try:
+            loss = side.call().square().mean()
+        finally:
+            torch_saved_tensors.stop()
+    with device.lock:
+        giving_way.LAST_RESORTS["saved tensors"](draw.choice([1, 2**30]), device)
+    side.backward(loss) if side.style.is_trained else None
+
+
+@action
+@torch.no_grad()
+def make_low_bit_copies(side, draw):
+    """As `speculate` does. They take a part of the budget until the next call, and follow a write."""
+    weight = side.layer(draw).weight
+    for _ in range(2):
+        weight.mul_(-1)
+        if type(weight) is OffloadedTensor and block_of(weight) and block_of(weight).nbytes == weight.nbytes:
+            with low_bit_copies.using(offloader_of(side.model)) as copies:
+                copies.prepare([low_bit_copies.Matrix(weight, False)], Bits(2, 0))
+                if made := copies.of(weight):
+                    eye, most = torch.eye(WIDTH, device="cuda"), float(weight.cpu().abs().max())
+                    torch.testing.assert_close(
+                        made.linear(eye, None).T.cpu(), weight.cpu().float(), rtol=0, atol=most / 25
+                    )
 
 
 @action

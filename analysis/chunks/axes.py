@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -25,19 +25,26 @@ RESHAPES = _packets(aten, "view reshape _unsafe_view squeeze unsqueeze")
 SIZED = _packets(aten, "expand full empty empty_permuted")
 MATMULS = _packets(aten, "mm addmm bmm baddbmm")
 FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
-ATTENTIONS = {FLASH_ATTENTION, aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention}
+ATTENTIONS = {
+    FLASH_ATTENTION,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+}
 _BROADCASTING = SIZED | _packets(aten, "clone alias copy _to_copy") | _packets(prims, "convert_element_type")
 # Each works along its `dim`, and keeps the other dimensions as they are.
 _ALONG_A_DIM = _packets(
     aten,
-    "slice split split_with_sizes cat slice_scatter flip cumsum _softmax _log_softmax sort topk gather scatter",
+    "slice split split_with_sizes cat slice_scatter flip cumsum _softmax _log_softmax sort topk gather "
+    "scatter",
 )
 # Each may drop its `dim`.
-_REDUCING = _packets(aten, "sum mean amax amin var var_mean any argmax argmin max min logsumexp select unbind")
+_REDUCING = _packets(
+    aten, "sum mean amax amin var var_mean any argmax argmin max min logsumexp select unbind"
+)
 
 
 class Axis(NamedTuple):
-    """A dimension whose index is made of an outer part, the row, and an inner part, as a batch's tokens are."""
+    """A dimension whose index has an outer part, the row and an inner part, as a batch's tokens do."""
 
     dim: int
     row_count: int
@@ -84,7 +91,11 @@ def _of_one_result(call: Call, whole: Cut) -> Cut:
     """Attention's random state is the same for each chunk."""
     assert whole.axis
     is_state = packet_of(call.operands[0]) in ATTENTIONS and call.args[1] > 1
-    return Cut(whole.row_count, None, [whole.axis], "last") if is_state else whole._replace(operands=[whole.axis])
+    return (
+        Cut(whole.row_count, None, [whole.axis], "last")
+        if is_state
+        else whole._replace(operands=[whole.axis])
+    )
 
 
 def _starting(call: Call, row_counts: Collection[int]) -> Cut | None:
@@ -99,7 +110,9 @@ def _following(call: Call, offered: list[Axis | None], *, may_sum: bool) -> Cut 
     """Returns the cut that agrees with the most operands. Any other operand must first be made whole."""
 
     def agreement(cut: Cut) -> int:
-        return sum(own is not None and own == wanted for own, wanted in zip(offered, cut.operands, strict=True))
+        return sum(
+            own is not None and own == wanted for own, wanted in zip(offered, cut.operands, strict=True)
+        )
 
     cuts = [_along(call, axis) for axis in dict.fromkeys(_candidates(call, offered))]
     cuts += [_summed(call, axis) for axis in offered if axis and may_sum]
@@ -138,7 +151,11 @@ def _along(call: Call, axis: Axis) -> Cut | None:
         source = _reshaped(axis, call.type.shape, call.operands[0].type.shape)
         return source and Cut(axis.row_count, axis, [source])
     rule = _rule_for(call)
-    if rule is None or (dims := rule(call, axis.dim)) is None or not _have_all_results_the_rows(call, axis.dim):
+    if (
+        rule is None
+        or (dims := rule(call, axis.dim)) is None
+        or not _have_all_results_the_rows(call, axis.dim)
+    ):
         return None
     sizes = [each.type.shape[dim] for each, dim in zip(call.operands, dims, strict=True) if dim is not None]
     if packet_of(call) in ATTENTIONS:
@@ -155,16 +172,20 @@ def _have_all_results_the_rows(call: Call, dim: int) -> bool:
     if not isinstance(call.type, list):
         return True
     used = {user.args[1] if user.op is operator.getitem else None for user in call.users}
-    kinds = [at is not None and call.type[at] for at in used if packet_of(call) not in ATTENTIONS or at in (0, 1)]
+    kinds = [
+        at is not None and call.type[at] for at in used if packet_of(call) not in ATTENTIONS or at in (0, 1)
+    ]
     return all(kind and kind.shape[dim : dim + 1] == call.type[0].shape[dim : dim + 1] for kind in kinds)
 
 
 def _summed(call: Call, axis: Axis) -> Cut | None:
     """A sum over the rows is the sum of the chunks' sums, as a weight's gradient is."""
     if call.op is aten.mm.default:
-        return Cut(axis.row_count, None, [axis._replace(dim=1), axis._replace(dim=0)], "sum") if (
-            not call.operands[1].type.shape[0] % (axis.outer * axis.row_count)
-        ) else None
+        return (
+            Cut(axis.row_count, None, [axis._replace(dim=1), axis._replace(dim=0)], "sum")
+            if (not call.operands[1].type.shape[0] % (axis.outer * axis.row_count))
+            else None
+        )
     is_a_sum = packet_of(call) is aten.sum and axis.dim in _dims_of(call)
     return Cut(axis.row_count, None, [axis], "sum") if is_a_sum else None
 
@@ -173,7 +194,12 @@ def _rule_for(call: Call) -> Callable[[Call, int], Dims | None] | None:
     packet = packet_of(call)
     if torch.Tag.pointwise in call.op.tags or packet in _BROADCASTING:
         return _broadcast
-    kinds = [(_ALONG_A_DIM, _beside_a_dim), (_REDUCING, _reduced), (MATMULS, _matmul), (ATTENTIONS, _attention)]
+    kinds: list[tuple[Any, Callable[[Call, int], Dims | None]]] = [
+        (_ALONG_A_DIM, _beside_a_dim),
+        (_REDUCING, _reduced),
+        (MATMULS, _matmul),
+        (ATTENTIONS, _attention),
+    ]
     return next((rule for packets, rule in kinds if packet in packets), _OTHER_RULES.get(call.op.name()))
 
 
@@ -197,7 +223,9 @@ def _beside_a_dim(call: Call, dim: int) -> Dims | None:
     # `cat` takes an empty vector beside tensors of any shape.
     if packet_of(call) is aten.cat:
         rank = len(call.type.shape)
-        is_across = call.argument("dim") % rank == dim and sum(bool(each.type.nbytes) for each in call.operands) > 1
+        is_across = (
+            call.argument("dim") % rank == dim and sum(bool(each.type.nbytes) for each in call.operands) > 1
+        )
         return None if is_across else [dim if each.type.nbytes else None for each in call.operands]
     keeps_all = packet_of(call) is aten.slice and call.type.shape == call.operands[0].type.shape
     is_plain = keeps_all and not call.argument("start")
@@ -220,10 +248,18 @@ def _matmul(call: Call, dim: int) -> Dims:
 def _attention(call: Call, dim: int) -> Dims | None:
     """By batch, by heads or by queries. Only flash attention lets a causal chunk end where its keys do."""
     query, key = (each.type.shape for each in call.operands[:2])
-    if dim == 2 and call.argument("is_causal") and not (packet_of(call) is FLASH_ATTENTION and query[2] == key[2]):
+    if (
+        dim == 2
+        and call.argument("is_causal")
+        and not (packet_of(call) is FLASH_ATTENTION and query[2] == key[2])
+    ):
         return None
     keys = None if dim == 2 else dim
-    return None if dim > 2 else [dim, keys, keys, *(_from_the_right(bias, call, dim) for bias in call.operands[3:])]
+    return (
+        None
+        if dim > 2
+        else [dim, keys, keys, *(_from_the_right(bias, call, dim) for bias in call.operands[3:])]
+    )
 
 
 def _permuted(call: Call, dim: int) -> Dims:

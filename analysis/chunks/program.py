@@ -11,7 +11,15 @@ import sympy
 import torch
 from torch import fx
 
-from fxpasses.analysis.dialect import Fetch, FetchChosen, FetchRows, MultiplyExperts, NoteWrite, ParkGradient, Store
+from fxpasses.analysis.dialect import (
+    Fetch,
+    FetchChosen,
+    FetchRows,
+    MultiplyExperts,
+    NoteWrite,
+    ParkGradient,
+    Store,
+)
 from fxpasses.analysis.graph.aliases import viewed_by
 from fxpasses.analysis.graph.effects import Effect, effect_of, written_by
 from fxpasses.analysis.graph.nodes import argument, gpus_of, is_a_number, op_name, tensors_of, value_of
@@ -19,7 +27,9 @@ from fxpasses.analysis.graph.transfers import transfer_at
 from fxpasses.analysis.graph.user_streams import uses_streams
 from fxpasses.analysis.torch_internals import OpOverload, device_of, expression_of, size_hint, tree_leaves
 
-_OUR_OPS = {each.op for each in (Fetch, FetchChosen, FetchRows, MultiplyExperts, NoteWrite, ParkGradient, Store)}
+_OUR_OPS = {
+    each.op for each in (Fetch, FetchChosen, FetchRows, MultiplyExperts, NoteWrite, ParkGradient, Store)
+}
 _MOST_CONSTANT_BYTES = 2**20
 _GETITEM = "getitem"
 Sizes = dict[sympy.Basic, int]
@@ -115,7 +125,9 @@ class Program:
         sources = list(self._sources.values())
         if len(sources) > 1 and not any(method for _, method, _ in sources):
             return operator.itemgetter(*(at for at, _, _ in sources))
-        return lambda inputs: tuple([getattr(inputs[at], method)(dim) if method else inputs[at] for at, method, dim in sources])
+        return lambda inputs: tuple(
+            [getattr(inputs[at], method)(dim) if method else inputs[at] for at, method, dim in sources]
+        )
 
     def at(self, sizes: Sizes) -> SizedProgram:
         made: dict[Call, Call] = {}
@@ -125,7 +137,9 @@ class Program:
             if isinstance(value, TensorType):
                 shape, stride = (tuple(map(sized, each)) for each in (value.shape, value.stride))
                 return TensorType(shape, stride, value.dtype, value.device)
-            return made[value] if isinstance(value, Call) else evaluated(value) if _is_a_term(value) else value
+            return (
+                made[value] if isinstance(value, Call) else evaluated(value) if _is_a_term(value) else value
+            )
 
         for position, old in enumerate(self._calls):
             args, kwargs = mapped((old.args, old.kwargs), sized)
@@ -143,7 +157,11 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, (list, tuple)):
         members = [mapped(each, function) for each in value]
         return members if isinstance(value, list) else tuple(members)
-    return {key: mapped(each, function) for key, each in value.items()} if isinstance(value, dict) else function(value)
+    return (
+        {key: mapped(each, function) for key, each in value.items()}
+        if isinstance(value, dict)
+        else function(value)
+    )
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -186,7 +204,11 @@ def obstacle_in(graph: fx.Graph) -> tuple[fx.Node, str] | None:
         devices.update(gpus_of(node))
         if reason := _why_it_cannot_run(node) or "the graph uses several GPUs" * (len(devices) > 1):
             return node, reason
-        sizes = [value_of(node)] if _is_a_size(node) else [size for each in tensors_of(node) for size in each.shape]
+        sizes = (
+            [value_of(node)]
+            if _is_a_size(node)
+            else [size for each in tensors_of(node) for size in each.shape]
+        )
         if not all(is_known(term) for term in map(_term, sizes) if _is_a_term(term)):
             return node, "a size depends on the values of a tensor"
     return None
@@ -200,7 +222,12 @@ def _why_it_cannot_run(node: fx.Node) -> str:
         return "" if is_small else "the graph has a subgraph or a large constant"
     if any(each.layout != torch.strided for each in tensors_of(node)):
         return "the graph has a sparse tensor"
-    if node.op != "call_function" or node.target is operator.getitem or node.target in _OUR_OPS or _is_a_size(node):
+    if (
+        node.op != "call_function"
+        or node.target is operator.getitem
+        or node.target in _OUR_OPS
+        or _is_a_size(node)
+    ):
         return ""
     if name.startswith(("prims::inductor_rand", "prims::inductor_seed", "prims::inductor_lookup")):
         return "only Inductor's own kernels can draw its random numbers"
@@ -236,7 +263,9 @@ def _type_of(value: Any) -> Any:
         return [*map(_type_of, value)]
     if not isinstance(value, torch.Tensor):
         return None
-    return TensorType(tuple(map(_term, value.shape)), tuple(map(_term, value.stride())), value.dtype, device_of(value))
+    return TensorType(
+        tuple(map(_term, value.shape)), tuple(map(_term, value.stride())), value.dtype, device_of(value)
+    )
 
 
 def _call_for(node: fx.Node, made: dict[fx.Node, Any]) -> Call:

@@ -1,6 +1,6 @@
 """Orders a program's calls into steps: single calls, and loops over chunks of rows.
 
-A call with a cut is put off until something needs all of its result. One loop then computes that, and all else
+A call with a cut is put off until all of its result is needed. One loop then computes that, and all else
 that is ready and shares its work. What a later loop needs is stored if a matmul made it, and else made again.
 """
 
@@ -74,7 +74,12 @@ class Schedule:
             if call.op is Fetch.op or (call.operands and weights.issuperset(call.operands)):
                 weights.add(call)
             is_small = isinstance(call.type, TensorType) and call.nbytes <= _SMALL_BYTES
-            if call in weights or call.is_a_view or (is_small and found.issuperset(call.operands)) or not call.operands:
+            if (
+                call in weights
+                or call.is_a_view
+                or (is_small and found.issuperset(call.operands))
+                or not call.operands
+            ):
                 found.add(call)
         return found
 
@@ -87,12 +92,18 @@ class Schedule:
         last = 0
         for position, total in enumerate(totals):
             if total - totals[last] > most_weight_bytes:
-                later_half = (at for at in range(last + 1, position + 1) if 2 * (totals[at] - totals[last]) > most_weight_bytes)
+                later_half = (
+                    at
+                    for at in range(last + 1, position + 1)
+                    if 2 * (totals[at] - totals[last]) > most_weight_bytes
+                )
                 found.add(last := min(later_half, key=held.__getitem__))
         return found
 
     def _schedule_the_segment(self, end: Call) -> None:
-        outliving = [each for each in self._segment if any(user.position >= end.position for user in each.users)]
+        outliving = [
+            each for each in self._segment if any(user.position >= end.position for user in each.users)
+        ]
         is_a_write = end.effect in (Effect.MUTATES, Effect.UNKNOWN)
         wanted = [each for call in self._segment for each in self._needed_whole(call)] + outliving
         self._targets = {self._to_store(each) for each in wanted if each in self.cuts}
@@ -148,7 +159,12 @@ class Schedule:
         return found
 
     def _add_a_loop(self, target: Call) -> None:
-        self._need(each for call in self._cone([target]) for each in self._needed_whole(call) if not self._is_at_hand(each))
+        self._need(
+            each
+            for call in self._cone([target])
+            for each in self._needed_whole(call)
+            if not self._is_at_hand(each)
+        )
         if target in self._done:
             return
         members, stored = self._cone([target]), {target}
@@ -159,15 +175,22 @@ class Schedule:
         calls = sorted(members, key=_position)
         self._need(each for call in calls for each in self._needed_whole(call))
         stored |= self._too_costly_to_repeat(calls, stored)
-        self.steps.append(Loop(self.cuts[target].row_count, calls, sorted(stored, key=_position), self._row_bytes(calls)))
+        self.steps.append(
+            Loop(self.cuts[target].row_count, calls, sorted(stored, key=_position), self._row_bytes(calls))
+        )
         self._done |= stored
 
     def _ready_targets(self) -> Iterator[Call]:
         """Yields the results that are wanted whole, and wait for no other step."""
         ready: set[Call] = set()
         for call in self._segment:
-            if call in self.cuts and call not in self._done and all(
-                self._is_at_hand(each) or (self.takes_rows(call, at) and each in ready) for at, each in enumerate(call.operands)
+            if (
+                call in self.cuts
+                and call not in self._done
+                and all(
+                    self._is_at_hand(each) or (self.takes_rows(call, at) and each in ready)
+                    for at, each in enumerate(call.operands)
+                )
             ):
                 ready.add(call)
                 yield from [call] * (call in self._targets)
@@ -175,10 +198,16 @@ class Schedule:
     def _too_costly_to_repeat(self, calls: list[Call], stored: Collection[Call]) -> set[Call]:
         members, costly, found = set(calls), set[Call](), set[Call]()
         wanted_later = {
-            self._to_store(each) for each in calls if any(user not in members and user not in self._done for user in each.users)
+            self._to_store(each)
+            for each in calls
+            if any(user not in members and user not in self._done for user in each.users)
         }
         for call in calls:
-            if packet_of(call) in MATMULS or packet_of(call) in ATTENTIONS or not costly.isdisjoint(call.operands):
+            if (
+                packet_of(call) in MATMULS
+                or packet_of(call) in ATTENTIONS
+                or not costly.isdisjoint(call.operands)
+            ):
                 (found if call in wanted_later or call in stored else costly).add(call)
         return found
 
@@ -217,7 +246,9 @@ class Schedule:
         for step, dropped in zip(self.steps, self.last_uses, strict=True):
             made = step.stored if isinstance(step, Loop) else [step]
             live.update(each.owner for each in made)
-            temporaries = step.row_bytes * -(-step.row_count // _USUAL_CHUNKS) if isinstance(step, Loop) else 0
+            temporaries = (
+                step.row_bytes * -(-step.row_count // _USUAL_CHUNKS) if isinstance(step, Loop) else 0
+            )
             found.append(int(temporaries) + sum(each.nbytes for each in live if each.op is not Fetch.op))
             live -= Counter(each.owner for each in dropped if each in self._done)
         return found
@@ -258,7 +289,9 @@ def _with_their_pieces(row_count: int, calls: list[Call]) -> set[int]:
     found = {row_count}
     for call in calls:
         if packet_of(call) in (aten.cat, aten.slice):
-            sizes = {each.type.shape[call.argument("dim")] for each in (call, *call.operands) if each.type.nbytes}
+            sizes = {
+                each.type.shape[call.argument("dim")] for each in (call, *call.operands) if each.type.nbytes
+            }
             found |= {each for each in sizes if row_count in sizes and row_count < 2 * each < 4 * row_count}
     return found
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import sympy
+import torch
 from torch import fx
 
 from fxpasses.analysis.dialect import Fetch, Join, Pack, Start
@@ -16,6 +17,7 @@ from fxpasses.analysis.graph.aliases import storage_owners
 from fxpasses.analysis.graph.nodes import graph_of, is_on_gpu, op_name, tensor_of, value_of
 from fxpasses.analysis.graph.source_lines import SourceLine, source_line
 from fxpasses.analysis.graph.transfers import hinted_bytes, transfer_at
+from fxpasses.analysis.shapes.prover import statically_known
 from fxpasses.analysis.torch_internals import expression_of
 
 from .fusion import can_fuse, fused_kernels
@@ -132,7 +134,14 @@ def _buffers(graph: fx.Graph) -> list[_Lifetime]:
         alike = (each for each in ending.get(places[node], ()) if each is not node and _is_alike(each, node))
         if source := next(alike, None):
             lasts[source] -= 1
-    return [_Lifetime(node, first, lasts[node]) for node, first in firsts.items()]
+    lifetimes = [_Lifetime(node, first, lasts[node]) for node, first in firsts.items()]
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        # Inductor copies the caller's images to channels-last.
+        images = node.all_input_nodes[0]
+        if owners[images].op == "placeholder" and is_on_gpu(images) and value_of(images).dim() == 4:
+            is_copied = statically_known(value_of(images).stride(1) == 1) is not True
+            lifetimes += [_Lifetime(images, places[node], places[node])] * is_copied
+    return lifetimes
 
 
 def _is_alike(first: fx.Node, second: fx.Node) -> bool:

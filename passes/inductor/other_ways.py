@@ -62,7 +62,10 @@ def _call_through(ways: OtherWays, graph: fx.Graph) -> None:
     def run_in_chunks(*inputs: Any) -> Any:
         return ways.around(lambda values: fx.Interpreter(whole).boxed_run(values))(list(inputs))
 
-    output, old = graph.output_node(), [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    output, old = (
+        graph.output_node(),
+        [node for node in graph.nodes if node.op not in ("placeholder", "output")],
+    )
     with graph.inserting_before(output):
         results, items = graph.call_function(run_in_chunks, tuple(graph.find_nodes(op="placeholder"))), {}
         results.meta["val"] = [*map(value_of, leaves := tree_leaves(output.args))]
@@ -81,7 +84,9 @@ def _follow_compiled_graphs() -> None:
     make, post_compile = CompiledFxGraph.__init__, CompiledFxGraph.post_compile
 
     @functools.wraps(make)
-    def made(compiled: Any, function: Any, lowering: Any, gm: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+    def made(
+        compiled: Any, function: Any, lowering: Any, gm: fx.GraphModule, *args: Any, **kwargs: Any
+    ) -> None:
         make(compiled, function, lowering, gm, *args, **kwargs)
         if _KEY in gm.meta:
             setattr(compiled, _KEY, gm.meta[_KEY])
@@ -92,7 +97,9 @@ def _follow_compiled_graphs() -> None:
         if kept := getattr(compiled, _KEY, None):
             strides_at = functools.partial(_strides_at, compiled.output_strides)
             is_inference = bool(compiled.fx_kwargs.get("is_inference"))
-            compiled.current_callable = kept.ways.around(compiled.current_callable, strides_at, is_inference=is_inference)
+            compiled.current_callable = kept.ways.around(
+                compiled.current_callable, strides_at, is_inference=is_inference
+            )
 
     CompiledFxGraph.__init__, CompiledFxGraph.post_compile = made, finished  # type: ignore[method-assign,assignment]
 

@@ -86,7 +86,7 @@ def note_read(budget: Budget, device: Device, *, starts_a_pass: bool) -> None:
 def look(budget: Budget, device: Device) -> None:
     with device.lock:
         (room := cache_of(device).room).look()
-        # Each token frees a cache's tensors for slightly larger ones, which would look like a need for them all.
+        # Each token frees a cache's tensors for larger ones, which would look like a need for them all.
         if host_tensors.alive and room.is_measuring:
             room.drop_what_is_cached()
         fit(budget, device)
@@ -197,8 +197,11 @@ def empty_the_allocator(device: Device) -> None:
 
 
 def keep_room_to_work(device: Device) -> None:
-    """A cache that grows with each token ends up with all the weights' room, and then some of it must leave."""
-    if (lacking := int(_LEAST_ROOM_TO_WORK * cache_of(device).room.capacity) - free_bytes(device, with_weights=True)) > 0:
+    """A cache that grows with each token takes all the weights' room, and then some of it must leave."""
+    if (
+        lacking := int(_LEAST_ROOM_TO_WORK * cache_of(device).room.capacity)
+        - free_bytes(device, with_weights=True)
+    ) > 0:
         _activations_give(lacking, device)
 
 

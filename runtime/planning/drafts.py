@@ -9,8 +9,8 @@ WIDTHS, MOST_DEPTH = (1, 2, 4, 8), 64
 _USUAL_MISSES, _WEIGHT_OF_THE_GUESS = 0.2, 2
 # A time further than this from its model is another program's doing, or a first call's.
 _MOST_CORRECTION = 8
-# In units of the largest matrix.
-_LEAST_WINDOW = 1.0
+# In units of the largest upload.
+_WINDOW = 2
 
 
 class Bits(NamedTuple):
@@ -19,20 +19,18 @@ class Bits(NamedTuple):
     nbytes: int
 
 
-def bits_for(sizes: Sequence[int], plane_sizes: Sequence[int], room: int) -> Bits | None:
+def bits_for(nbytes: int, plane_bytes: int, largest_upload: int, room: int) -> Bits | None:
     """Returns the most planes of 4 bits that fit for all the matrices, beside a window. None if one does not.
 
     The rest of the room keeps some matrices whole, which then need no copy.
 
-    >>> bits_for([100] * 10, [25] * 10, 500), bits_for([100] * 10, [25] * 10, 300)
+    >>> bits_for(1000, 250, 50, 425), bits_for(1000, 250, 50, 300)
     (Bits(plane_count=1, nbytes=225), None)
     """
     for count in (2, 1):
-        if (left := room - int(_LEAST_WINDOW * max(sizes)) - count * sum(plane_sizes)) >= 0:
-            share = count * sum(plane_sizes) / sum(sizes)
-            # The plan may want a window twice as wide.
-            whole = max(left - max(sizes), 0) / (1 - share) if share < 1 else 0
-            return Bits(count, int(count * sum(plane_sizes) - share * whole) + (share * whole % 1 > 0))
+        copies = count * plane_bytes
+        if copies < nbytes and (left := room - _WINDOW * largest_upload - copies) >= 0:
+            return Bits(count, max(copies - copies * left // (nbytes - copies), 0))
     return None
 
 

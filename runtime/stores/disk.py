@@ -170,7 +170,9 @@ class Disk:
 
     def original_of(self, values: numpy.ndarray) -> Original | None:
         """Returns where these bytes are in a file, if ours can share its blocks."""
-        if len(values) < _LEAST_SHARED_BYTES or not (found := linux.file_behind(values.ctypes.data, len(values))):
+        if len(values) < _LEAST_SHARED_BYTES or not (
+            found := linux.file_behind(values.ctypes.data, len(values))
+        ):
             return None
         if (key := (folder(), found[0].stat().st_dev)) not in self._has_reflinks:
             self._has_reflinks[key] = DiskFile(mmap.PAGESIZE).share(0, (found[0], 0), mmap.PAGESIZE)

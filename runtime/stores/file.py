@@ -43,7 +43,9 @@ class FileStore(HostStore):
         path, offset = original
         head = -offset % mmap.PAGESIZE
         shared = (self.nbytes - head) // mmap.PAGESIZE * mmap.PAGESIZE
-        shared *= self.source.file.share(self.source.offset + self._skew + head, (path, offset + head), shared)
+        shared *= self.source.file.share(
+            self.source.offset + self._skew + head, (path, offset + head), shared
+        )
         self.write(values[:head])
         self.write(values[head + shared :], head + shared)
 

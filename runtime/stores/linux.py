@@ -88,7 +88,9 @@ def reflink(source: Path, source_offset: int, descriptor: int, offset: int, nbyt
     """Has a file share these whole pages of another, until either is written. Tells whether that worked."""
     try:
         with source.open("rb") as file:
-            _ioctl()(descriptor, _FICLONERANGE, struct.pack("qQQQ", file.fileno(), source_offset, nbytes, offset))
+            _ioctl()(
+                descriptor, _FICLONERANGE, struct.pack("qQQQ", file.fileno(), source_offset, nbytes, offset)
+            )
     except (ImportError, OSError):
         return False
     return True

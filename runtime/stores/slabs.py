@@ -200,7 +200,9 @@ class Slabs:
 
     def _start_the_next(self, latest: Extent, room: int) -> None:
         totals = itertools.accumulate(self._expected)
-        later = [size for size, total in zip(self._expected, totals, strict=True) if total > latest.slab.nbytes]
+        later = [
+            size for size, total in zip(self._expected, totals, strict=True) if total > latest.slab.nbytes
+        ]
         first = later[0] if later else latest.nbytes
         size = self._slab_bytes(first, room, later) if later or not self._expected else 0
 

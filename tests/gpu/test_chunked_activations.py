@@ -1,6 +1,8 @@
 """A graph that runs in chunks has the values and the gradients of the whole, and a lower peak."""
 
 import functools
+import os
+import random
 
 import pytest
 import torch
@@ -10,9 +12,12 @@ from offloaded_models import uploaded_by
 from torch.utils.checkpoint import checkpoint
 
 import fxpasses
-from fxpasses.analysis.chunks.schedule import Loop
+from fxpasses.analysis.chunks.axes import cuts_for
+from fxpasses.analysis.chunks.program import Program
+from fxpasses.analysis.chunks.schedule import Loop, Schedule
 from fxpasses.passes import ChunkActivations
 from fxpasses.runtime.chunks import Run
+from fxpasses.runtime.device import device_of
 from fxpasses.testing import capture, op_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("own_runtime")]
@@ -67,10 +72,15 @@ def inputs_for(batch, rows=ROWS, requires_grad=False):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_captured_graph_keeps_its_values(name, batch, chunks):
     module = capture(PROGRAMS[name], *inputs_for(batch), stage="post_grad")
-    inputs = [(torch.randn(node.meta["val"].shape, device="cuda") / 4) for node in module.graph.find_nodes(op="placeholder")]
+    inputs = [
+        (torch.randn(node.meta["val"].shape, device="cuda") / 4)
+        for node in module.graph.find_nodes(op="placeholder")
+    ]
     wanted = module(*(copies := [each.clone() for each in inputs]))
     assert ChunkActivations(2**16)(module)[-1].applied and not ChunkActivations(2**16)(module)
-    torch.testing.assert_close([*module(*inputs), *inputs], [*wanted, *copies], rtol=2e-3, atol=2e-3, check_stride=True)
+    torch.testing.assert_close(
+        [*module(*inputs), *inputs], [*wanted, *copies], rtol=2e-3, atol=2e-3, check_stride=True
+    )
     assert len(chunks) > 2
 
 
@@ -101,12 +111,17 @@ def test_one_compile_serves_every_length_forward_and_backward(name, chunks):
     program = functools.partial(checkpoint, PROGRAMS[name], use_reentrant=False) if name != "mlp" else mlp
     compiled = torch.compile(program, backend="fxpasses", dynamic=True, options=options)
     for rows in (9, ROWS + 1, 11):
-        inputs, stance = inputs_for(2, rows, requires_grad=True), "default" if rows == 9 else "fail_on_recompile"
+        inputs, stance = (
+            inputs_for(2, rows, requires_grad=True),
+            "default" if rows == 9 else "fail_on_recompile",
+        )
         chunks.clear()
         with torch.compiler.set_stance(stance):
             results = [each(*inputs) for each in (compiled, PROGRAMS[name])]
         gradients = [torch.autograd.grad(each.square().mean(), inputs) for each in results]
-        torch.testing.assert_close((results[0], gradients[0]), (results[1], gradients[1]), rtol=1e-2, atol=2e-3)
+        torch.testing.assert_close(
+            (results[0], gradients[0]), (results[1], gradients[1]), rtol=1e-2, atol=2e-3
+        )
         assert bool(chunks) == (rows > ROWS)
 
 
@@ -114,12 +129,15 @@ def test_it_runs_alone_in_inductors_hook_and_from_the_cache(chunks):
     inputs = inputs_for(1, 4096)
     for _ in range(2):
         torch.compiler.reset(), chunks.clear()
-        with torch._inductor.config.patch(post_grad_custom_post_pass=ChunkActivations(2**20)):  # noqa: TID251
+        with torch._inductor.config.patch(post_grad_custom_post_pass=ChunkActivations(2**20)):
             compiled, wanted = torch.compile(mlp), mlp(*inputs)
             compiled(*inputs)
             before, _ = allocated(), torch.cuda.reset_peak_memory_stats()
             result = compiled(*inputs)
-        peak, _ = torch.cuda.max_memory_allocated() - before - result.nbytes, torch.cuda.reset_peak_memory_stats()
+        peak, _ = (
+            torch.cuda.max_memory_allocated() - before - result.nbytes,
+            torch.cuda.reset_peak_memory_stats(),
+        )
         # cuBLAS takes its workspace anew for each matmul.
         inputs[1] @ inputs[2]
         assert chunks and peak <= 2**20 + torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
@@ -137,3 +155,106 @@ def test_an_offloaded_weight_is_uploaded_once_for_all_the_chunks(chunks):
     torch.testing.assert_close(model(ids).logits, wanted, rtol=0.05, atol=0.05)
     assert uploaded_by(lambda: model(ids)) <= 1.2 * size and len(chunks) > 32
     assert all(isinstance(loop, Loop) for loop, *_ in chunks)
+
+
+def random_program(seed):
+    """Mixes ops that keep rows apart with ones that do not, on tensors with two sizes alike."""
+    draw = random.Random(seed)
+    steps = [
+        lambda x, y, w: (x @ w).tanh(),
+        lambda x, y, w: x * y.sigmoid(),
+        lambda x, y, w: x.mT,
+        lambda x, y, w: x @ y.mT / 8,
+        lambda x, y, w: x.softmax(dim % 3),
+        lambda x, y, w: x - y.sum(dim % 3, keepdim=True) / 32,
+        lambda x, y, w: x.cumsum(dim % 3) / 8,
+        lambda x, y, w: torch.cat([x, y], dim % 3).narrow(dim % 3, 1, x.shape[dim % 3]),
+        lambda x, y, w: x.reshape(4, -1, 4).sin().reshape(x.shape),
+        lambda x, y, w: x + y.select(dim % 3, 1).unsqueeze(1).sum(0, keepdim=True)[..., :1],
+        lambda x, y, w: x @ (x.flatten(0, 1).T @ y.flatten(0, 1)).tanh() / 8,
+        lambda x, y, w: torch.stack(x.unflatten(2, (-1, 2)).unbind(3)[::-1], 3).flatten(2),
+    ]
+    chosen, dim = [(draw.choice(steps), draw.random()) for _ in range(10)], draw.randrange(3)
+
+    def program(x, w):
+        values = [x]
+        for step, place in chosen:
+            values.append(step(values[-1], values[int(place * len(values))], w))
+        return values[-1], values[5].sum(1)
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FXPASSES_FUZZ_CHUNKS", 12))))
+def test_each_schedule_of_a_random_program_gives_its_values(seed):
+    torch.manual_seed(seed)
+    inputs = [torch.randn(size, device="cuda") / 4 for size in [(2, 24, 24), (24, 24)]]
+    module = capture(random_program(seed), *inputs, stage="post_grad")
+    inputs = inputs[: len(module.graph.find_nodes(op="placeholder"))]
+    for row_count in (2, 24, 48):
+        program = Program(module.graph).at({})
+        schedule = Schedule(program, cuts_for(program.calls, {row_count}), 0)
+        results = Run(schedule, device_of(inputs[0].device), None, is_inference=True)(list(inputs))
+        torch.testing.assert_close(results, list(module(*inputs)), rtol=1e-3, atol=1e-3)
+
+
+def test_the_peak_is_a_formula_that_adds_no_guard_and_explain_draws_it():
+    module = capture(mlp, *inputs_for(1), stage="post_grad", dynamic=True)
+    rows = next(
+        each.meta["val"] for each in module.graph.nodes if getattr(each.meta.get("val"), "ndim", 0) == 3
+    ).shape[1]
+    guards, peak = len(rows.node.shape_env.guards), fxpasses.analysis.peak_memory(module)
+    sizes = {each: rows.node.shape_env.backed_var_to_val[each] for each in peak.nbytes.free_symbols}
+    assert peak.nbytes.subs(sizes) == peak.example_bytes == ROWS * (WIDE + WIDTH) * 4
+    assert peak.nbytes.subs(sizes | {rows.node.expr: 10 * ROWS}) == 10 * peak.example_bytes
+    assert len(rows.node.shape_env.guards) == guards and "@ up" in peak.tensors[0].line.code
+    report = fxpasses.explain(mlp, *inputs_for(1), options={"fxpasses.max_activation_bytes": 2**16})
+    assert "in chunks" in report.memory.svg and report.memory.inline in report._repr_html_()
+
+
+@pytest.mark.slow
+@pytest.mark.download
+@torch.no_grad()
+def test_a_pretrained_model_takes_a_prompt_that_does_not_fit_whole(chunks):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=2, dtype=torch.float32
+    ).cuda()
+    ids = torch.randint(9999, (64, 48), device="cuda")
+    wanted = model(ids, use_cache=False).last_hidden_state.cpu()
+    torch.compiler.reset(), allocated(), torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + 84 * 2**20) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            model(ids, use_cache=False)
+        for layer in model.layers:
+            layer.compile(backend="fxpasses")
+        torch.testing.assert_close(
+            model(ids, use_cache=False).last_hidden_state.cpu(), wanted, rtol=1e-3, atol=1e-3
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert chunks
+
+
+def test_the_limit_bounds_the_peak_of_a_forward_over_host_tensors():
+    def forward(x, weights):
+        for weight in weights:
+            x = (x @ weight.to("cuda", non_blocking=True)).tanh()
+        return x
+
+    torch.compiler.reset()
+    x, weights = (
+        torch.ones(2, 512, device="cuda", requires_grad=True),
+        [torch.randn(512, 512).pin_memory() for _ in range(16)],
+    )
+    options = {"fxpasses.max_activation_bytes": "2MiB", "fxpasses.always_overlap": True}
+    (compiled := torch.compile(forward, backend="fxpasses", options=options))(x, weights)
+    peaks = []
+    for run in (lambda: x @ x.T, lambda: compiled(x, weights)):
+        allocated(), torch.cuda.reset_peak_memory_stats(), run()
+        peaks.append(torch.cuda.max_memory_allocated())
+    # The weight that is being read comes on top of what is kept.
+    assert peaks[1] - peaks[0] <= 4.1 * 2**20

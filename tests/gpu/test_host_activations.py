@@ -36,8 +36,12 @@ def run_out_of_room(*_):
 
 def models(kind="llama", **options):
     torch.manual_seed(0)
-    sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=2, initializer_range=0.2)
-    config = transformers.AutoConfig.for_model(kind, num_attention_heads=4, num_key_value_heads=2, eos_token_id=None, **sizes, **options)
+    sizes = dict(
+        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=2, initializer_range=0.2
+    )
+    config = transformers.AutoConfig.for_model(
+        kind, num_attention_heads=4, num_key_value_heads=2, eos_token_id=None, **sizes, **options
+    )
     return resident_and_offloaded(transformers.AutoModelForCausalLM.from_config(config).eval(), 0.8)
 
 
@@ -56,11 +60,15 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize(("name", "is_compiled"), [*((name, False) for name in WAYS), ("greedy", True), ("static", True)])
+@pytest.mark.parametrize(
+    ("name", "is_compiled"), [*((name, False) for name in WAYS), ("greedy", True), ("static", True)]
+)
 def test_generate_gives_the_same_with_its_cache_in_host_memory(name, is_compiled):
     (resident, model), options = models(**WAYS[name][0]), dict(WAYS[name][1])
     ids = prompts(2 if name == "padded" else 1)
-    options |= {"attention_mask": (torch.arange(PROMPT).cuda() > ids[:, :1] % 5).long()} if name == "padded" else {}
+    options |= (
+        {"attention_mask": (torch.arange(PROMPT).cuda() > ids[:, :1] % 5).long()} if name == "padded" else {}
+    )
     options |= dict(max_new_tokens=5, do_sample=False, output_logits=True, return_dict_in_generate=True)
     wanted, seen = resident.generate(ids, **options), []
     torch.compiler.reset()
@@ -71,7 +79,10 @@ def test_generate_gives_the_same_with_its_cache_in_host_memory(name, is_compiled
         run_out_of_room()
         seen.append(is_on_the_host(output.cache.layers[-1].keys))
 
-    with model.register_forward_hook(look), mock.patch.object(giving_way, "free_bytes", lambda *a, **k: 2**12 if name == "static" else 2**34):
+    with (
+        model.register_forward_hook(look),
+        mock.patch.object(giving_way, "free_bytes", lambda *a, **k: 2**12 if name == "static" else 2**34),
+    ):
         result = model.generate(ids, **options)
     assert torch.equal(result.sequences, wanted.sequences) and all(seen)
     torch.testing.assert_close(result.logits, wanted.logits, rtol=1e-3, atol=1e-3)
@@ -118,10 +129,14 @@ def test_a_strided_slice_sends_its_own_bytes():
 @pytest.fixture
 def small_card():
     """Leaves 96 MiB, beside what cuBLAS and the earlier tests hold."""
-    torch.ones(2, 2, device="cuda", requires_grad=True).matmul(torch.ones(2, 2, device="cuda")).sum().backward()
+    torch.ones(2, 2, device="cuda", requires_grad=True).matmul(
+        torch.ones(2, 2, device="cuda")
+    ).sum().backward()
     allocated(), torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties().total_memory
-    yield lambda: torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 96 * 2**20) / total)
+    yield lambda: torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + 96 * 2**20) / total
+    )
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 

@@ -52,7 +52,9 @@ with torch.no_grad():
 
 def test_a_model_runs_and_trains_with_neither_linuxs_calls_nor_triton():
     pytest.importorskip("transformers")
-    done = subprocess.run([sys.executable, "-c", AS_ON_WINDOWS], cwd=Path(__file__).parents[1], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", AS_ON_WINDOWS], cwd=Path(__file__).parents[1], capture_output=True
+    )
     assert not done.returncode, done.stderr.decode()
 
 

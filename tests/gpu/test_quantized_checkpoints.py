@@ -2,9 +2,13 @@
 
 import copy
 import io
+import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from against_stock import allocated, tokens
 from checkpoint_formats import FORMATS, stored_bytes
 from offloaded_models import uploaded_by
@@ -30,6 +34,7 @@ def written(tmp_path_factory):
             def load(**more):
                 return AutoModelForCausalLM.from_pretrained(folder, **copy.deepcopy(options) | more)
 
+            load.folder = folder
             known[name] = load, int(stored_bytes(folder) * SHARES.get(name, 1))
         return known[name]
 
@@ -74,7 +79,9 @@ def test_lora_trains_on_it(name, written):
     def trained(model):
         torch.manual_seed(0)
         model = peft.prepare_model_for_kbit_training(model)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"])).train()
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"])
+        ).train()
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01)
         for _ in range(2):
             model(tokens(), labels=tokens()).loss.backward(), optimizer.step(), optimizer.zero_grad()
@@ -104,11 +111,15 @@ def test_it_is_copied_saved_and_restored_as_any_model(name, written):
     model(tokens())
     if "compressed" not in name:  # whose own modules have no pickle
         torch.save(model, file := io.BytesIO())
-        assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(tokens()).logits, wanted)
+        assert torch.equal(
+            torch.load(io.BytesIO(file.getvalue()), weights_only=False)(tokens()).logits, wanted
+        )
     assert torch.equal(copy.deepcopy(model)(tokens()).logits, wanted)
     assert torch.equal(model(tokens()).logits, wanted)
     kinds = [type(each).__name__ for each in load(device_map="cuda").model.layers[0].mlp.parameters()]
-    assert {type(each).__name__ for each in fxpasses.restore(model).model.layers[0].mlp.parameters()} == {*kinds}
+    assert {type(each).__name__ for each in fxpasses.restore(model).model.layers[0].mlp.parameters()} == {
+        *kinds
+    }
 
 
 @pytest.mark.parametrize("name", ["compressed_tensors_w4a16", "gguf", "mxfp4_experts"])
@@ -134,6 +145,24 @@ def test_a_packed_weight_refuses_a_write_only_while_a_cuda_graph_reads_it(writte
     del graph
     layer.down_proj.weight.mul_(2)
     assert torch.equal(layer(x), 2 * wanted)
+
+
+PAGE = Path(__file__).parents[2] / "docs" / "checkpoints.md"
+EXAMPLES = dict(
+    row[::-1] for row in re.findall(r"\| `(device_map=.*?)` \|.*`(\w+)` \|$", PAGE.read_text(), re.M)
+)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@torch.no_grad()
+def test_the_manuals_example_of_each_format(name, written):
+    load, stored = written(name)
+    with fxpasses.offload_on_load(stored * 2 // 3):
+        options = eval(
+            f"dict({EXAMPLES[name]})", {"transformers": transformers, "torchao": sys.modules.get("torchao")}
+        )
+        model = AutoModelForCausalLM.from_pretrained(load.folder, **options)
+    assert torch.equal(model(tokens()).logits, load(device_map="cuda")(tokens()).logits)
 
 
 @pytest.mark.slow

@@ -14,7 +14,9 @@ from fxpasses.offloading.membership import offloader_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("own_runtime")]
 transformers = pytest.importorskip("transformers")
-SIZES = dict(vocab_size=24, hidden_size=64, num_hidden_layers=4, num_attention_heads=2, initializer_range=0.12)
+SIZES = dict(
+    vocab_size=24, hidden_size=64, num_hidden_layers=4, num_attention_heads=2, initializer_range=0.12
+)
 WIDE = dict(intermediate_size=128, num_key_value_heads=1)
 FAMILIES = {"llama": WIDE, "gpt2": {}, "mistral": WIDE | {"sliding_window": 5}, "bloom": {}}
 
@@ -56,7 +58,9 @@ def test_a_draft_step_is_one_cuda_graph_and_the_budget_holds(monkeypatch):
     assert len(replays) > 8 and held_copies(model)
     assert held_copies(model) + report.resident_bytes + report.window_bytes <= 0.6 * nbytes(resident)
     model(prompt())
-    assert not held_copies(model) and fxpasses.placement(model).max_weight_bytes == int(0.6 * nbytes(resident))
+    assert not held_copies(model) and fxpasses.placement(model).max_weight_bytes == int(
+        0.6 * nbytes(resident)
+    )
 
 
 class Streamer(list):
@@ -69,16 +73,35 @@ class Streamer(list):
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_the_options_of_generate_work_and_its_cache_goes_on(kind):
     def run(model, **way):
-        ids, mask = torch.nn.functional.pad(prompt(), (2, 0)), torch.tensor([[0, 0, 1, 1, 1, 1]], device="cuda")
+        ids, mask = (
+            torch.nn.functional.pad(prompt(), (2, 0)),
+            torch.tensor([[0, 0, 1, 1, 1, 1]], device="cuda"),
+        )
         options = dict(return_dict_in_generate=True, output_scores=True, output_logits=True, **way)
         stop = [lambda ids, scores: torch.tensor([ids.shape[1] == 15], device="cuda")]
-        first = model.generate(ids, attention_mask=mask, streamer=(streamed := Streamer()), no_repeat_ngram_size=2, stopping_criteria=stop, **options)
+        first = model.generate(
+            ids,
+            attention_mask=mask,
+            streamer=(streamed := Streamer()),
+            no_repeat_ngram_size=2,
+            stopping_criteria=stop,
+            **options,
+        )
         mask = torch.nn.functional.pad(mask, (0, 9), value=1)
         second = model.generate(first.sequences, attention_mask=mask, cache=first.cache, **options)
-        return [*streamed, first.sequences, *first.scores, second.sequences, *second.logits, second.cache.layers[-1].keys]
+        return [
+            *streamed,
+            first.sequences,
+            *first.scores,
+            second.sequences,
+            *second.logits,
+            second.cache.layers[-1].keys,
+        ]
 
     resident, model = pair(kind)
-    torch.testing.assert_close(run(model, custom_generate=fxpasses.speculate), run(resident), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        run(model, custom_generate=fxpasses.speculate), run(resident), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_sampling_draws_plain_decodings_own_tokens():
@@ -92,7 +115,7 @@ def test_sampling_draws_plain_decodings_own_tokens():
 
 @pytest.mark.slow
 def test_sampling_has_the_models_distribution_and_a_biased_sampler_has_not(monkeypatch):
-    """Pearson's test on the third token, whose logits a draft has led to. One that trusts the draft fails it."""
+    """Pearson's test on the third token. A sampler that favours the likeliest guess fails it."""
     from fxpasses.speculation import generating, trees
 
     resident, model = pair(vocab_size=4, num_hidden_layers=3, initializer_range=0.08)
@@ -105,12 +128,16 @@ def test_sampling_has_the_models_distribution_and_a_biased_sampler_has_not(monke
 
     def statistic():
         torch.manual_seed(0)
-        drawn = torch.stack([speculated(model, ids, do_sample=True, max_new_tokens=4)[0, -2] for _ in range(count)])
+        drawn = torch.stack(
+            [speculated(model, ids, do_sample=True, max_new_tokens=4)[0, -2] for _ in range(count)]
+        )
         return float(((drawn.bincount(minlength=4) - wanted) ** 2 / wanted).sum())
 
     # With three degrees of freedom, one right sampler in a thousand passes 16.3.
     assert statistic() < 16.3 and held_copies(model)
-    monkeypatch.setattr(generating._Output, "add", lambda self, logits: add(self, logits + 3 * (logits == logits.max())))
+    monkeypatch.setattr(
+        generating._Output, "add", lambda self, logits: add(self, logits + 3 * (logits == logits.max()))
+    )
     assert statistic() > 16.3
 
 
@@ -121,7 +148,9 @@ def test_the_copies_follow_a_write_and_an_adapter(caplog):
         torch.manual_seed(1)
         for weight in (each for each in model.parameters() if each.dim() > 1):
             weight.copy_(torch.randn(weight.shape) / 8)
-        peft.inject_adapter_in_model(peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["v_proj"]), model).eval()
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["v_proj"]), model
+        ).eval()
     with caplog.at_level(logging.DEBUG, "fxpasses.offload"):
         assert torch.equal(speculated(models[1]), models[0].generate(prompt()))
     assert 0 < caplog.text.count("were accepted") <= 6
@@ -135,7 +164,9 @@ def test_the_copies_give_way():
     assert allocated() <= before - nbytes < before
 
 
-@pytest.mark.parametrize(("share", "batch", "reason"), [(2, 1, "fits"), (0.6, 2, "several"), (0.15, 1, "no room")])
+@pytest.mark.parametrize(
+    ("share", "batch", "reason"), [(2, 1, "fits"), (0.6, 2, "several"), (0.15, 1, "no room")]
+)
 def test_where_it_would_not_pay_it_decodes_plainly(share, batch, reason, caplog):
     (resident, model), ids = pair(share=share), prompt().repeat(batch, 1)
     with caplog.at_level(logging.INFO, "fxpasses.offload"):
@@ -145,7 +176,10 @@ def test_where_it_would_not_pay_it_decodes_plainly(share, batch, reason, caplog)
 
 @pytest.mark.parametrize(
     ("options", "name"),
-    [({"num_beams": 2}, "beam search"), ({"return_dict_in_generate": True, "output_attentions": True}, "output_attentions")],
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"return_dict_in_generate": True, "output_attentions": True}, "output_attentions"),
+    ],
 )
 def test_what_cannot_be_done_is_refused_by_name(options, name):
     with pytest.raises(ValueError, match=name):

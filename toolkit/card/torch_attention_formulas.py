@@ -21,7 +21,9 @@ def _scores(query: Tensor, key: Tensor, attn_bias: Tensor | None, settings: dict
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if settings.get("is_causal"):
         shift = scores.shape[-1] - scores.shape[-2] if settings.get("ends_at_the_last_key") else 0
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1 + shift), -torch.inf)
+        scores = scores.masked_fill(
+            torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1 + shift), -torch.inf
+        )
     return scores if attn_bias is None else scores + attn_bias
 
 
@@ -120,7 +122,7 @@ def _one_by_one_backward(
 
 
 # As `torch.nn.attention.bias` relies on.
-_FLASH = {"ends_at_the_last_key": True}
+_FLASH: dict[str, Any] = {"ends_at_the_last_key": True}
 FORMULAS: dict[str, Callable[..., Any]] = {
     "aten::_scaled_dot_product_flash_attention": functools.partial(_attention, 1, **_FLASH),
     "aten::_scaled_dot_product_cudnn_attention": functools.partial(_attention, 1),

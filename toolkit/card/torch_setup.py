@@ -29,7 +29,13 @@ _NOT_KERNELS = {
     "set_",
 }
 # These launch kernels from code that is registered for all devices.
-_FOR_ALL_DEVICES = {"aten::copy_", "aten::conj_physical_", "aten::ldexp.out", "aten::ldexp.Tensor", "aten::ldexp_"}
+_FOR_ALL_DEVICES = {
+    "aten::copy_",
+    "aten::conj_physical_",
+    "aten::ldexp.out",
+    "aten::ldexp.Tensor",
+    "aten::ldexp_",
+}
 
 
 @functools.cache

@@ -163,7 +163,9 @@ class Call:
                 self.hazards |= dict.fromkeys(hazard for hazard, _ in found if side == "after")
                 if side == "after" and (peak := peak_memory(final)).example_bytes:
                     in_chunks = ways.example_timeline if (ways := ways_of(final)) else ()
-                    self.memory.append(GraphMemory("backward" if is_backward(final) else "forward", peak, in_chunks))
+                    self.memory.append(
+                        GraphMemory("backward" if is_backward(final) else "forward", peak, in_chunks)
+                    )
                 racing = {node for _, nodes in found for node in nodes}
                 parts[is_backward(final)] = graph_part(final, inputs, self._card.profile, racing)
 

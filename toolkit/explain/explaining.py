@@ -89,4 +89,14 @@ def explain(
         ),
     )
     name = getattr(function, "__name__", type(function).__name__)
-    return Report(name, before, after, call.stages, remarks, list(call.hazards), answer, call.outside_copies, call.memory)
+    return Report(
+        name,
+        before,
+        after,
+        call.stages,
+        remarks,
+        list(call.hazards),
+        answer,
+        call.outside_copies,
+        call.memory,
+    )

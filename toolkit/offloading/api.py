@@ -20,7 +20,14 @@ from fxpasses.runtime.stores.store import Store
 from . import conversions, loads, torch_patches
 from .adapters import compressed_tensors, diffusers, savers, torch_hub_kernels, transformers_cache
 from .checkpoints import Checkpoint, filled_from, parking
-from .inventory import entries_of, packed_weights, refuse_a_budget_too_small, refuse_sharded, slots_of, tensors_in
+from .inventory import (
+    entries_of,
+    packed_weights,
+    refuse_a_budget_too_small,
+    refuse_sharded,
+    slots_of,
+    tensors_in,
+)
 from .membership import offloader_of
 from .offloader import Offloader, release
 from .parts import models_in, size_of, tell_of_device, together
@@ -112,7 +119,9 @@ def _place_loaded(offloader: Offloader, models: list[nn.Module]) -> None:
     device, budget = offloader.device, offloader.budget
     _watch_the_libraries()
     _refuse_what_cannot_move(whole := together(("", each) for each in models))
-    dispatched = [each for each in models if any(hasattr(module, "hf_device_map") for module in each.modules())]
+    dispatched = [
+        each for each in models if any(hasattr(module, "hf_device_map") for module in each.modules())
+    ]
     take_over(models, parking(whole, device, budget.pin_limit))
     refuse_a_budget_too_small(entries_of(slots_of(whole), device, budget.limit), budget.limit)
     keep_what_graphs_may_hold(tensors_in(whole), device, budget)
@@ -145,7 +154,9 @@ def _watch_the_libraries() -> None:
 def _set_limits(offloader: Offloader, limit: int, pin_limit: int | None, compress: bool) -> None:
     """What another model's call has asked of a shared budget stays."""
     budget = offloader.budget
-    budget.set_limits(limit, budget.pin_limit if pin_limit is None else pin_limit, budget.compresses or compress)
+    budget.set_limits(
+        limit, budget.pin_limit if pin_limit is None else pin_limit, budget.compresses or compress
+    )
 
 
 def _collect_dropped_models(model: nn.Module, device: Device, *, has_no_budget: bool) -> None:

@@ -71,7 +71,9 @@ def tensors_in(model: nn.Module) -> list[torch.Tensor]:
 
 
 def packed_weights(slots: list[Slot]) -> list[PackedWeight]:
-    return [*{id(each.tensor): each.tensor for each in slots if isinstance(each.tensor, PackedWeight)}.values()]
+    return [
+        *{id(each.tensor): each.tensor for each in slots if isinstance(each.tensor, PackedWeight)}.values()
+    ]
 
 
 @dataclass(eq=False)

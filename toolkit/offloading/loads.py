@@ -63,7 +63,7 @@ class Load:
         offloader = self.offloader_on(gpu) if self._opened and _thread.load is self else None
         if offloader:
             self._bar.update(max(offloader.budget.nbytes - self._bar.n, 0))
-        return offloader and offloader.budget
+        return offloader.budget if offloader else None
 
     def note(self, module: nn.Module) -> None:
         """Notes a module that is being built, filled or moved."""
@@ -128,7 +128,9 @@ class Load:
         offloaders = set(filter(None, map(offloader_of, noted))) | set(self._offloaders.values())
         # An adapter's new layers are inside such a model, whose next plan will find them.
         inner |= {module for each in offloaders for model in each.models() for module in model.modules()}
-        return list(dict.fromkeys(piece for each in noted if each not in inner for piece in free_pieces(each)))
+        return list(
+            dict.fromkeys(piece for each in noted if each not in inner for piece in free_pieces(each))
+        )
 
     def drop_what_has_failed(self, error: BaseException | None) -> None:
         """The traceback holds the model that was being loaded, and a notebook keeps the traceback."""
@@ -171,7 +173,12 @@ def running(load: Load | None) -> Iterator[None]:
 
 def note(module: nn.Module) -> Load | None:
     """Tells this thread's load of a module that is getting weights, and returns that load."""
-    if (load := _thread.load) is None or torch.compiler.is_compiling() or is_transforming() or is_in_backward():
+    if (
+        (load := _thread.load) is None
+        or torch.compiler.is_compiling()
+        or is_transforming()
+        or is_in_backward()
+    ):
         return None
     if offloader_of(module) is not None:
         return None

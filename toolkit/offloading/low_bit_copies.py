@@ -1,6 +1,6 @@
 """`LowBitCopies`: a copy on the GPU of each matrix that travels, in a part of the model's own budget.
 
-Each is of one version of a block, and is made again after a write. They last from one `speculate` to the next,
+Each is of one version of a block, and is made again after a write. They last until the next `speculate`,
 unless the model is called otherwise or the program needs the room.
 """
 
@@ -18,8 +18,12 @@ from fxpasses.runtime.device import Device
 from fxpasses.runtime.low_bit import LowBitMatrix, plane_bytes
 from fxpasses.runtime.planning.drafts import Bits, bits_for
 
+from .tensor.torch_tensor import inner_alias
+
 # Making a copy takes at most one part in this many of the budget for temporaries.
 _BUDGET_FOR_TEMPORARIES = 16
+# A plan seldom fills its room to the byte, and each further one moves weights.
+_SPARE = 1.02
 
 
 class Matrix(NamedTuple):
@@ -29,7 +33,8 @@ class Matrix(NamedTuple):
 
     @property
     def by_outputs(self) -> torch.Tensor:
-        return self.weight.detach().t() if self.is_transposed else self.weight.detach()
+        plain = inner_alias(self.weight)
+        return plain.t() if self.is_transposed else plain
 
     @property
     def plane_bytes(self) -> int:
@@ -55,12 +60,17 @@ class LowBitCopies:
         found = (block := block_of(weight)) and self._copies.get(block.number)
         return found[1] if found else None
 
-    def bits_for(self, matrices: list[Matrix], other_bytes: int) -> Bits | None:
+    def bits_for(self, matrices: list[Matrix], largest_upload: int, other_bytes: int) -> Bits | None:
         budget = self._budget()
         assert budget
         limit = self._before[0] if self._bits else budget.limit
         room = min(limit, giving_way.room_for_good(budget, self._device) + self.nbytes) - other_bytes
-        return bits_for([each.weight.nbytes for each in matrices], [each.plane_bytes for each in matrices], room)
+        return bits_for(
+            sum(each.weight.nbytes for each in matrices),
+            sum(each.plane_bytes for each in matrices),
+            largest_upload,
+            room,
+        )
 
     def prepare(self, matrices: list[Matrix], bits: Bits) -> None:
         """Has the weights make room, and copies each that is then not resident."""
@@ -71,7 +81,7 @@ class LowBitCopies:
             self._bits, self._before = bits, (budget.limit, budget.trace.is_in_graphs)
         # A fixed set of weights is then resident, which the draft shares.
         budget.expect_graphs()
-        needed = self._bits.nbytes
+        needed = int(_SPARE * self._bits.nbytes)
         while True:
             room = min(self._before[0], giving_way.room_for_good(budget, self._device) + self.nbytes)
             if not 0 < self._lowered <= room - needed or budget.limit != self._lowered:
@@ -81,25 +91,24 @@ class LowBitCopies:
             travelling = [each for each in matrices if not _block(each).store.is_resident]
             if (nbytes := bits.plane_count * sum(each.plane_bytes for each in travelling)) <= needed:
                 break
-            needed = nbytes
+            needed = int(_SPARE * nbytes)
         numbers = {_block(each).number for each in travelling}
         self._copies = {number: each for number, each in self._copies.items() if number in numbers}
-        self.refresh(travelling, even_untrusted=True)
+        for matrix, block in zip(travelling, map(_block, travelling), strict=True):
+            # A weight whose address has been given out may have been written unseen.
+            if not (block.is_trusted and self._is_current(block)):
+                self._copies.pop(block.number, None)
+                copy = LowBitMatrix(
+                    matrix.by_outputs, bits.plane_count, self._before[0] // _BUDGET_FOR_TEMPORARIES
+                )
+                self._copies[block.number] = block.version, copy
 
-    def is_current(self, matrices: list[Matrix]) -> bool:
-        blocks = map(_block, matrices)
-        return all(self._copies[each.number][0] == each.version for each in blocks if each.number in self._copies)
+    def _is_current(self, block: Block) -> bool:
+        return block.number in self._copies and self._copies[block.number][0] == block.version
 
-    def refresh(self, matrices: list[Matrix], *, even_untrusted: bool = False) -> None:
-        """A weight whose address has been given out may have been written unseen."""
-        assert self._bits
-        for matrix, block in zip(matrices, map(_block, matrices), strict=True):
-            is_trusted, known = block.is_trusted or not even_untrusted, self._copies.pop(block.number, None)
-            if known is None or known[0] != block.version or not is_trusted:
-                known = None
-                temporaries = self._before[0] // _BUDGET_FOR_TEMPORARIES
-                known = block.version, LowBitMatrix(matrix.by_outputs, self._bits.plane_count, temporaries)
-            self._copies[block.number] = known
+    def are_current(self, matrices: list[Matrix]) -> bool:
+        """Whether each matrix that travels has a copy, and has not been written since."""
+        return all(block.store.is_resident or self._is_current(block) for block in map(_block, matrices))
 
     def drop(self) -> None:
         """Gives the weights their room back."""

@@ -79,7 +79,7 @@ def _reduce_member(member: Member) -> Any:
     module, offloader = member.module(), member.offloader
     own = [] if module is None else [*own_tensors(module).values()]
     # A packed weight is saved expanded.
-    weights = [each for each in own if isinstance(each, PackedWeight) and each.is_cuda]
+    weights: list[Any] = [each for each in own if isinstance(each, PackedWeight) and each.is_cuda]
     others = (each for each in own if not isinstance(each, PackedWeight))
     weights += [part for tensor in others for part in parts_of(tensor) if is_offloaded(part)]
     gpu, has_been_placed = offloader.device.torch_device, offloader.budget.counts[Role.WEIGHT] > 0

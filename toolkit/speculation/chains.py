@@ -32,7 +32,9 @@ class Chains:
             options["attention_mask"] = torch.cat([self._mask, self._mask.new_ones(1, added + count)], 1)
         if self._last_position is not None:
             options["position_ids"] = self._last_position + 1 + added + torch.arange(count, device=ids.device)
-        return self._model(input_ids=ids, cache=self._cache, use_cache=True, return_dict=True, **options).logits[0]
+        return self._model(
+            input_ids=ids, cache=self._cache, use_cache=True, return_dict=True, **options
+        ).logits[0]
 
     def draft(self, last_token: int, shape: Shape) -> Drafts:
         ids = [torch.tensor([[last_token]], device=self._model.device)]

@@ -13,6 +13,8 @@ from fxpasses.offloading.tensor.torch_tensor import OffloadedTensor
 from fxpasses.runtime.block import block_of
 from fxpasses.runtime.torch_storages import storage_of
 
+SLICES = 16
+
 
 def matrices_of(model: nn.Module) -> list[Matrix]:
     """Returns the weights of its linear layers that may travel, each once."""
@@ -26,13 +28,37 @@ def matrices_of(model: nn.Module) -> list[Matrix]:
     return list(found.values())
 
 
+@contextmanager
+def head_in_slices(model: Any) -> Iterator[None]:
+    """Sends the largest matrix a slice at a time, so that the copies can have most of its window."""
+    head = model.get_output_embeddings()
+    if not is_sliced(model, getattr(head, "weight", None)):
+        yield
+        return
+
+    def forward(inputs: torch.Tensor) -> torch.Tensor:
+        logits = torch.cat([nn.functional.linear(inputs, each) for each in head.weight.chunk(SLICES)], -1)
+        return logits if head.bias is None else logits + head.bias
+
+    head.forward = forward
+    try:
+        yield
+    finally:
+        del head.forward
+
+
+def is_sliced(model: Any, weight: Any) -> bool:
+    head = model.get_output_embeddings()
+    return type(head) is nn.Linear and "forward" not in vars(head) and head.weight is weight
+
+
 class _LowBit(TorchFunctionMode):
     def __init__(self, copies: LowBitCopies) -> None:
         super().__init__()
         self._copies = copies
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = None
+        operands: Any = None
         if function is nn.functional.linear and len(args) > 1 and not kwargs:
             operands = (*args, None)[:3]
         elif function is torch.addmm and len(args) == 3 and not kwargs:

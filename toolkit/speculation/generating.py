@@ -5,8 +5,8 @@ logits are at hand without another pass, so a bad draft costs time and never cha
 """
 
 import time
-from contextlib import closing
-from typing import Any
+from contextlib import closing, nullcontext
+from typing import Any, cast
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
@@ -23,7 +23,7 @@ from fxpasses.runtime.host_tensors import is_on_the_host
 from fxpasses.runtime.planning.drafts import Acceptance, Bits, Costs, Shape, shape_for
 
 from .chains import Chains
-from .drafting import matrices_of
+from .drafting import SLICES, head_in_slices, is_sliced, matrices_of
 from .rounds import Rounds
 from .trees import Trees
 
@@ -46,7 +46,7 @@ def speculate(
     tokenizer: Any = None,
     **model_kwargs: Any,
 ) -> Any:
-    """Decodes an offloaded model with many tokens for each pass over its weights, by having it draft for itself.
+    """Decodes many tokens for each pass over an offloaded model's weights, by having it draft for itself.
 
     Pass it to transformers as `model.generate(**inputs, custom_generate=fxpasses.speculate)`, which gives it
     these arguments. Where drafts would not pay, it decodes plainly.
@@ -72,7 +72,9 @@ def speculate(
                     _Speculation(model, model_kwargs, matrices, copies, output).run()
                 return output.finished(model_kwargs["cache"])
     log.info("decoding plainly, since %s", reason or "another thread is speculating")
-    return model._sample(input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **model_kwargs)
+    return model._sample(
+        input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **model_kwargs
+    )
 
 
 def _refuse_what_cannot_be_done(model: Any, config: Any) -> None:
@@ -107,9 +109,13 @@ def _why_plainly(model: Any, input_ids: torch.Tensor, tokens_left: int, argument
 
 def _why_copies_do_not_pay(model: Any, matrices: list[Matrix], copies: LowBitCopies) -> str:
     report = placement(model)
-    if not (report.step_bytes and matrices) or (report.window_bytes and not copies.nbytes and _fits(model, report)):
+    if not (report.step_bytes and matrices) or (
+        report.window_bytes and not copies.nbytes and _fits(model, report)
+    ):
         return "the model fits"
-    others = sum(each.nbytes for each in report.weights if each.is_sent) - sum(each.weight.nbytes for each in matrices)
+    others = sum(each.nbytes for each in report.weights if each.is_sent) - sum(
+        each.weight.nbytes for each in matrices
+    )
     if others > (1 - _LEAST_SHARE) * report.step_bytes:
         return "the weights that travel are experts, or are quantized already"
     if not low_bit.is_possible_on(model.device):
@@ -119,19 +125,37 @@ def _why_copies_do_not_pay(model: Any, matrices: list[Matrix], copies: LowBitCop
 
 def _fits(model: Any, report: Any) -> bool:
     """Uploads that will all be retained have not been made before the first call."""
-    return sum(each.nbytes for each in report.weights if each.is_sent) + report.retained_bytes <= offloader_of(model).budget.shares.room
+    return (
+        sum(each.nbytes for each in report.weights if each.is_sent) + report.retained_bytes
+        <= offloader_of(model).budget.shares.room
+    )
 
 
 def _bits(model: Any, matrices: list[Matrix], copies: LowBitCopies) -> Bits | None:
     own = {id(each.weight) for each in matrices}
-    return copies.bits_for(matrices, sum(each.nbytes for each in model.parameters() if id(each) not in own and type(each) is torch.nn.Parameter))
+    largest = max(each.weight.nbytes // (SLICES if is_sliced(model, each.weight) else 1) for each in matrices)
+    return copies.bits_for(
+        matrices,
+        largest,
+        sum(
+            each.nbytes
+            for each in model.parameters()
+            if id(each) not in own and type(each) is torch.nn.Parameter
+        ),
+    )
 
 
 class _Output:
     """Chooses each token as `generate` does, and keeps what that returns."""
 
     def __init__(self, ids: torch.Tensor, processor: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        self.ids, self._processor, self._criteria, self.config, self._streamer = ids, processor, criteria, config, streamer
+        self.ids, self._processor, self._criteria, self.config, self._streamer = (
+            ids,
+            processor,
+            criteria,
+            config,
+            streamer,
+        )
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.last_token = 0
@@ -155,7 +179,9 @@ class _Output:
     def finished(self, cache: Any) -> Any:
         if self._streamer is not None:
             self._streamer.end()
-        whole = GenerateDecoderOnlyOutput(sequences=self.ids, scores=self._scores, logits=self._logits, cache=cache)  # type: ignore[arg-type]
+        whole = GenerateDecoderOnlyOutput(
+            sequences=cast(Any, self.ids), scores=self._scores, logits=self._logits, cache=cache
+        )  # type: ignore[arg-type]
         return whole if self.config.return_dict_in_generate else self.ids
 
 
@@ -163,9 +189,20 @@ class _Speculation:
     """The rounds of one call, behind its prompt."""
 
     def __init__(
-        self, model: Any, arguments: dict[str, Any], matrices: list[Matrix], copies: LowBitCopies, output: _Output
+        self,
+        model: Any,
+        arguments: dict[str, Any],
+        matrices: list[Matrix],
+        copies: LowBitCopies,
+        output: _Output,
     ) -> None:
-        self._model, self._arguments, self._matrices, self._copies, self._output = model, arguments, matrices, copies, output
+        self._model, self._arguments, self._matrices, self._copies, self._output = (
+            model,
+            arguments,
+            matrices,
+            copies,
+            output,
+        )
         self._acceptance = Acceptance()
         # None while there are no copies to draft with.
         self._costs: Costs | None = None
@@ -182,31 +219,47 @@ class _Speculation:
     def _prepared(self) -> Rounds:
         """A long prompt's cache may have left no room for the copies."""
         model, output, copies = self._model, self._output, self._copies
-        is_on_the_gpu = not any(is_on_the_host(each.keys) or is_on_the_host(each.values) for each in self._arguments["cache"].layers)
+        is_on_the_gpu = not any(
+            is_on_the_host(each.keys) or is_on_the_host(each.values)
+            for each in self._arguments["cache"].layers
+        )
         trees = None
         if is_on_the_gpu and self._may_take_a_tree():
-            temperature = (output.config.temperature or 1.0) if output.config.do_sample else _GREEDY_TEMPERATURE
+            temperature = (
+                (output.config.temperature or 1.0) if output.config.do_sample else _GREEDY_TEMPERATURE
+            )
             trees = Trees(model, self._arguments, copies, temperature, output.tokens_left)
         try:
-            if is_on_the_gpu and (bits := _bits(model, self._matrices, copies)):
-                copies.is_being_read = True
-                copies.prepare(self._matrices, bits)
-                self._costs = self._modelled_costs()
-            else:
-                copies.drop()
+            self._prepare_copies() if is_on_the_gpu else copies.drop()
             if trees and trees.takes_the_mask(output.last_token):
                 trees.may_capture = not offloader_of(model).budget.uses_the_disk
                 rounds, trees = trees, None
                 return rounds
         finally:
-            trees and trees.close()  # type: ignore[func-returns-value]
+            if trees:
+                trees.close()
         return Chains(model, self._arguments, copies)
+
+    def _prepare_copies(self) -> None:
+        if bits := _bits(self._model, self._matrices, self._copies):
+            self._copies.is_being_read = True
+            self._copies.prepare(self._matrices, bits)
+            self._costs = self._costs or self._modelled_costs()
+        else:
+            self._copies.drop()
+            self._costs = None
 
     def _may_take_a_tree(self) -> bool:
         config, positions = self._model.config, self._arguments.get("position_ids")
         is_local = getattr(config, "alibi", False) or getattr(config, "window_size", None)
-        are_all_full = all(type(each) is DynamicLayer and each.is_initialized for each in self._arguments["cache"].layers)
-        takes_a_mask = config._attn_implementation in ("sdpa", "eager") and positions is not None and positions.dim() == 2
+        are_all_full = all(
+            type(each) is DynamicLayer and each.is_initialized for each in self._arguments["cache"].layers
+        )
+        takes_a_mask = (
+            config._attn_implementation in ("sdpa", "eager")
+            and positions is not None
+            and positions.dim() == 2
+        )
         return takes_a_mask and are_all_full and not is_local
 
     def _modelled_costs(self) -> Costs:
@@ -214,7 +267,12 @@ class _Speculation:
         read = self._copies.nbytes + report.resident_bytes
         flops = 2 * sum(each.weight.numel() for each in self._matrices)
         plain_share = max(1 - self._copies.nbytes / max(report.step_bytes, 1), 0.01)
-        return Costs(read / profile.memory_bytes_per_second, max(report.step_seconds, 1e-6), flops / profile.half_flops, plain_share)
+        return Costs(
+            read / profile.memory_bytes_per_second,
+            max(report.step_seconds, 1e-6),
+            flops / profile.half_flops,
+            plain_share,
+        )
 
     def _shape(self, rounds: Rounds) -> Shape:
         """Once drafts do not pay, each round is one token, and the weights get their room back."""
@@ -224,19 +282,21 @@ class _Speculation:
             if shape := shape_for(self._acceptance, self._costs, left, rounds.widths):
                 return shape
             log.info("decoding plainly from here, since too few drafts are accepted")
-            rounds.forget_graphs(), self._copies.drop()
+            rounds.forget_graphs()
+            self._copies.drop()
             self._costs = None
         return Shape(1, 0)
 
     def _round(self, rounds: Rounds) -> bool:
         """Tells whether the output has ended."""
-        shape, output = self._shape(rounds), self._output
-        if self._costs and not self._copies.is_current(self._matrices):
+        if self._costs and not self._copies.are_current(self._matrices):
             rounds.forget_graphs()
-            self._copies.refresh([each for each in self._matrices if self._copies.of(each.weight)])
+            self._prepare_copies()
+        shape, output = self._shape(rounds), self._output
         start = time.perf_counter()
         drafts, drafted = rounds.draft(output.last_token, shape), time.perf_counter()
-        logits, path = rounds.verify(drafts), [0]
+        with head_in_slices(self._model) if self._costs else nullcontext():
+            logits, path = rounds.verify(drafts), [0]
         has_ended, verified = output.add(logits[0]), time.perf_counter()
         while not has_ended and (node := drafts.child(path[-1], output.last_token)) is not None:
             path.append(node)
@@ -245,16 +305,31 @@ class _Speculation:
         self._acceptance.note(shape, len(path) - 1, has_missed=len(path) <= shape.depth and not has_ended)
         if self._costs:
             self._costs.note((drafted - start) / shape.depth if shape.depth else None, verified - drafted)
-        log.debug("%s of %s drafted tokens were accepted, in a tree %s wide", len(path) - 1, shape.depth, shape.width)
+        log.debug(
+            "%s of %s drafted tokens were accepted, in a tree %s wide",
+            len(path) - 1,
+            shape.depth,
+            shape.width,
+        )
         return has_ended
 
 
-def _with_the_streamer(extract: Any, model: Any, custom_generate: Any, kwargs: Any, synced_gpus: Any, assistant: Any, streamer: Any) -> Any:
+def _with_the_streamer(
+    extract: Any,
+    model: Any,
+    custom_generate: Any,
+    kwargs: Any,
+    synced_gpus: Any,
+    assistant: Any,
+    streamer: Any,
+) -> Any:
     """`generate` gives a custom loop neither its streamer nor its tokenizer, which stop strings need."""
     if custom_generate is not speculate:
         return extract(model, custom_generate, kwargs, synced_gpus, assistant, streamer)
     if assistant is not None or synced_gpus:
-        raise ValueError(f"fxpasses.speculate does not support {'synced_gpus' if synced_gpus else 'assistant_model'}")
+        raise ValueError(
+            f"fxpasses.speculate does not support {'synced_gpus' if synced_gpus else 'assistant_model'}"
+        )
     given = extract(model, None, kwargs, synced_gpus, assistant, streamer)
     return {name: each for name, each in given.items() if name in ("streamer", "tokenizer")}
 

@@ -22,7 +22,8 @@ class Drafts(NamedTuple):
 class Rounds(Protocol):
     """Owns the attention cache while a call speculates. Each round drafts, verifies and keeps."""
 
-    widths: Sequence[int]
+    @property
+    def widths(self) -> Sequence[int]: ...
 
     def draft(self, last_token: int, shape: Shape) -> Drafts: ...
 

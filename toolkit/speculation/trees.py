@@ -67,14 +67,28 @@ class Trees:
     widths = WIDTHS
 
     def __init__(
-        self, model: Any, arguments: dict[str, Any], copies: LowBitCopies, temperature: float, tokens_left: int
+        self,
+        model: Any,
+        arguments: dict[str, Any],
+        copies: LowBitCopies,
+        temperature: float,
+        tokens_left: int,
     ) -> None:
-        """The `arguments` are those of the model's call on the prompt. Paths are ranked at the `temperature`."""
-        self._model, self._own, self._copies, self._temperature = model, arguments["cache"], copies, temperature
+        """The `arguments` are those of the call on the prompt. Paths are ranked at the `temperature`."""
+        self._model, self._own, self._copies, self._temperature = (
+            model,
+            arguments["cache"],
+            copies,
+            temperature,
+        )
         self._length, self._places = self._own.get_seq_length(), _Places()
         self._device, self._position = model.device, int(arguments["position_ids"][0, -1]) + 1
         mask = arguments.get("attention_mask")
-        self._is_seen = torch.ones(self._length, dtype=torch.bool, device=self._device) if mask is None else mask[0].bool()
+        self._is_seen = (
+            torch.ones(self._length, dtype=torch.bool, device=self._device)
+            if mask is None
+            else mask[0].bool()
+        )
         self._cache = Cache(layers=[_Layer(each, self._places) for each in self._own.layers])
         self._beams: dict[int, _Beam] = {}
         self.may_capture, self._capacity = True, 0
@@ -87,9 +101,13 @@ class Trees:
         self._capacity, self._beams = self._length + more + self._most_nodes + -(self._length + more) % 16, {}
         for layer in self._cache.layers:
             layer.resize(self._length, self._capacity)  # type: ignore[union-attr]
-        self._is_seen = torch.cat([self._is_seen[: self._length], self._is_seen.new_zeros(self._capacity - self._length)])
+        self._is_seen = torch.cat(
+            [self._is_seen[: self._length], self._is_seen.new_zeros(self._capacity - self._length)]
+        )
 
-    def _logits(self, tokens: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, sees: torch.Tensor) -> torch.Tensor:
+    def _logits(
+        self, tokens: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, sees: torch.Tensor
+    ) -> torch.Tensor:
         self._places.slots, self._places.visible = slots, sees.shape[1]
         dtype = self._cache.layers[0].keys.dtype  # type: ignore[union-attr]
         mask = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
@@ -97,7 +115,7 @@ class Trees:
         return self._model(input_ids=tokens[None], use_cache=True, return_dict=True, **options).logits[0]
 
     def takes_the_mask(self, token: int) -> bool:
-        """Whether a node's logits stay the same beside others, as they do not where places count for positions."""
+        """Whether a node's logits are the same beside others. Some models take places for positions."""
         with as_a_draft(self._copies):
             alone = self.verify(Drafts([token, 1], [-1, 0]))[-1].float()
             among_others = self.verify(Drafts([token, 2, 3, 0, 2, 3, 1], [-1, 0, 0, 1, 2, 3, 0]))[-1].float()
@@ -164,7 +182,10 @@ class Trees:
         return self._logits(tokens, self._position + own.sum(1) - 1, slots, sees)
 
     def keep(self, path: list[int]) -> None:
-        slots, kept = torch.tensor(path, device=self._device) + self._length, slice(self._length, self._length + len(path))
+        slots, kept = (
+            torch.tensor(path, device=self._device) + self._length,
+            slice(self._length, self._length + len(path)),
+        )
         for layer in self._cache.layers if len(path) > 1 else ():
             for entries in (layer.keys, layer.values):  # type: ignore[union-attr]
                 entries[:, :, kept] = entries.index_select(2, slots)  # type: ignore[index,union-attr]

@@ -83,11 +83,16 @@ def watch() -> None:
 
 def _cast_for_one_call(pre_forward: Any, hook: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     """A linear layer writes to no weight, so casting it back would only send the same bytes down again."""
-    is_plain = type(module) is nn.Linear and not torch.compiler.is_compiling() and len(module._diffusers_hook.hooks) == 1
+    is_plain = (
+        type(module) is nn.Linear
+        and not torch.compiler.is_compiling()
+        and len(vars(module)["_diffusers_hook"].hooks) == 1
+    )
     is_plain = is_plain and all(each.dtype == hook.storage_dtype for each in module.parameters())
     if not (is_plain and type(module.weight) is OffloadedTensor) or torch.is_grad_enabled():
         # After an error, the call before may have left some.
-        torch.compiler.is_compiling() or _stored_weights.pop(module, None)
+        if not torch.compiler.is_compiling():
+            _stored_weights.pop(module, None)
         return pre_forward(hook, module, *args, **kwargs)
     stored = _stored_weights[module] = [(each, each.data) for each in module.parameters()]
     for weight, values in stored:

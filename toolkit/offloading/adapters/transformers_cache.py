@@ -36,7 +36,11 @@ def watch() -> None:
     wrap(_MODULE, "DynamicLayer.update", _append)
     wrap(_MODULE, "DynamicLayer.crop", _crop)
     wrap(_MODULE, "StaticLayer.lazy_initialization", _make_static_tensors)
-    for path in ("CacheLayerMixin.reorder_cache", "DynamicLayer.batch_repeat_interleave", "DynamicLayer.batch_select_indices"):
+    for path in (
+        "CacheLayerMixin.reorder_cache",
+        "DynamicLayer.batch_repeat_interleave",
+        "DynamicLayer.batch_select_indices",
+    ):
         wrap(_MODULE, path, _choose_sequences)
     giving_way.LAST_RESORTS["attention caches"] = _give
 
@@ -54,7 +58,11 @@ def _new_cache(make: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _own_caches() -> list[Any]:
-    return [cache for cache, thread in list(_caches.items()) if thread == threading.get_ident() and not getattr(cache, "offloading", True)]
+    return [
+        cache
+        for cache, thread in list(_caches.items())
+        if thread == threading.get_ident() and not getattr(cache, "offloading", True)
+    ]
 
 
 def _movable(device: Device) -> Iterator[tuple[Any, str]]:
@@ -63,7 +71,12 @@ def _movable(device: Device) -> Iterator[tuple[Any, str]]:
         for name in _NAMES if isinstance(layer, sys.modules[_MODULE].DynamicLayer) else ():
             tensor = vars(layer).get(name)
             is_plain = type(tensor) is torch.Tensor and tensor.dim() == 4 and not tensor.requires_grad
-            if is_plain and tensor.device == device.torch_device and storage_of(tensor).nbytes() >= least and not is_on_the_host(tensor):  # type: ignore[union-attr,arg-type]
+            if (
+                is_plain
+                and tensor.device == device.torch_device
+                and storage_of(tensor).nbytes() >= least
+                and not is_on_the_host(tensor)
+            ):  # type: ignore[union-attr,arg-type]
                 yield layer, name
 
 
@@ -102,7 +115,11 @@ def _append(update: Any, layer: Any, key_states: Any, value_states: Any, *args: 
     if not _names_on_the_host(layer):
         return update(layer, key_states, value_states, *args, **kwargs)
     for name, new in zip(_NAMES, (key_states, value_states), strict=True):
-        grown = None if new.requires_grad else host_tensors.appended(getattr(layer, name), new, device_of(new.device))
+        grown = (
+            None
+            if new.requires_grad
+            else host_tensors.appended(getattr(layer, name), new, device_of(new.device))
+        )
         setattr(layer, name, torch.cat([getattr(layer, name), new], -2) if grown is None else grown)
     return layer.keys, layer.values
 
@@ -137,14 +154,23 @@ def _make_static_tensors(make: Any, layer: Any, *args: Any, **kwargs: Any) -> No
     if torch.compiler.is_compiling() or not layer.keys.is_cuda:
         return
     device = device_of(layer.keys.device)
-    layers = next((cache.layers for cache in _own_caches() if any(each is layer for each in cache.layers)), [])
+    layers: list[Any] = next(
+        (cache.layers for cache in _own_caches() if any(each is layer for each in cache.layers)), []
+    )
     static = [each for each in layers if isinstance(each, sys.modules[_MODULE].StaticLayer)]
     if not (device.budgets and static) or device.driver.is_capturing():
         return
     token_bytes = (layer.keys.nbytes + layer.values.nbytes) // max(layer.max_cache_len, 1)
-    held = token_bytes * sum(each.max_cache_len for each in static if each.is_initialized and not is_on_the_host(each.keys))
+    held = token_bytes * sum(
+        each.max_cache_len for each in static if each.is_initialized and not is_on_the_host(each.keys)
+    )
     room = giving_way.free_bytes(device, with_weights=True) + held
-    if token_bytes * sum(each.max_cache_len for each in static) > _MOST_STATIC_SHARE * room and 2 * held > room:
+    if (
+        token_bytes * sum(each.max_cache_len for each in static) > _MOST_STATIC_SHARE * room
+        and 2 * held > room
+    ):
         for name in _NAMES:
-            if (tensor := host_tensors.empty_on_the_host(getattr(layer, name).to("meta"), device)) is not None:
+            if (
+                tensor := host_tensors.empty_on_the_host(getattr(layer, name).to("meta"), device)
+            ) is not None:
                 setattr(layer, name, tensor.zero_())

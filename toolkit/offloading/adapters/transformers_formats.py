@@ -48,7 +48,9 @@ def _expanded_mxfp4(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dty
     return _convert_moe_packed_tensors(blocks, scales, dtype=dtype)
 
 
-def _fp8(dequantize: Any, op: Any, weight: torch.Tensor, scales: torch.Tensor, output_dtype: Any = None) -> Any:
+def _fp8(
+    dequantize: Any, op: Any, weight: torch.Tensor, scales: torch.Tensor, output_dtype: Any = None
+) -> Any:
     return packed(Recipe(_expanded_fp8, (dequantize, type(op), output_dtype)), [weight, scales])
 
 

@@ -68,7 +68,9 @@ def state_dict(original: Any, quantizer: Any, path: str, model: torch.nn.Module)
             )
             if result.name in names:
                 with warnings.catch_warnings(action="ignore"):  # that the file's mapping is read-only
-                    found["tensors"][names[result.name]] = torch.from_numpy(numpy.ascontiguousarray(result.weights))
+                    found["tensors"][names[result.name]] = torch.from_numpy(
+                        numpy.ascontiguousarray(result.weights)
+                    )
         return found["tensors"]
 
     layers, kinds, state = defaultdict(list), dict[Any, dict[str, Recipe]](), Tensors()
@@ -98,17 +100,23 @@ def _expanded_in_numpy(tensor: Any) -> numpy.ndarray:
     try:
         return gguf.dequantize(tensor.data, tensor.tensor_type)
     except NotImplementedError:
-        raise ValueError(f"{tensor.name} is stored as {tensor.tensor_type.name}, which gguf cannot expand") from None
+        raise ValueError(
+            f"{tensor.name} is stored as {tensor.tensor_type.name}, which gguf cannot expand"
+        ) from None
 
 
 def _packed_matrices(tensor: Any) -> numpy.ndarray:
     from transformers.integrations.gguf.dequant import GGML_BLOCK
 
-    return tensor.data if tensor.tensor_type in GGML_BLOCK and tensor.data.ndim > 1 else _expanded_in_numpy(tensor)
+    return (
+        tensor.data
+        if tensor.tensor_type in GGML_BLOCK and tensor.data.ndim > 1
+        else _expanded_in_numpy(tensor)
+    )
 
 
 def _proven_recipes(tensors: list[Any], processed: Callable[..., Tensors]) -> dict[str, Recipe]:
-    """Returns a layer's recipes, by its weights' names without numbers. None unless all its values are right."""
+    """Returns a layer's recipes, by its weights' names without numbers, if all its values are right."""
     wanted, recipes = processed(tensors, _expanded_in_numpy), {}
     types = {each.tensor_type for each in tensors if _packed_matrices(each).dtype == numpy.uint8}
     try:

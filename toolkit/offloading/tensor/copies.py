@@ -31,7 +31,12 @@ def adopt_result(result: torch.Tensor, source: Block, *, is_a_step: bool = False
 
 
 def adopt_new(
-    tensor: torch.Tensor, device: Device, budget: Budget, source: Block | None = None, *, is_a_step: bool = False
+    tensor: torch.Tensor,
+    device: Device,
+    budget: Budget,
+    source: Block | None = None,
+    *,
+    is_a_step: bool = False,
 ) -> None:
     """Counts as a copy a plain tensor that the current stream has just made, and gives it our class."""
     with device.lock:

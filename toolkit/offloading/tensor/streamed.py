@@ -20,7 +20,18 @@ from .torch_identity import plain_alias
 _GROUP_SHARE = 1 / 64
 _VIEWS = ("__getitem__", "transpose", "permute", "unsqueeze", "expand", "narrow", "view")
 # These need the tensor itself, or only its layout.
-_IN_PLACE = ("__get__", "__setitem__", "size", "stride", "dim", "numel", "__len__", "data_ptr", "untyped_storage", "is_contiguous")
+_IN_PLACE = (
+    "__get__",
+    "__setitem__",
+    "size",
+    "stride",
+    "dim",
+    "numel",
+    "__len__",
+    "data_ptr",
+    "untyped_storage",
+    "is_contiguous",
+)
 
 
 def streamed(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,13 +40,17 @@ def streamed(tensor: torch.Tensor) -> torch.Tensor:
 
 class Streamed(torch.Tensor):
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if torch.compiler.is_compiling():
             return super().__torch_function__(function, types, args, kwargs)
         if function is scaled_dot_product_attention and _can_go_by_heads(args, kwargs):
             return _by_heads(*map_values(Streamed, plain_alias, args), **kwargs)
-        is_a_write = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i") or "out" in kwargs
+        is_a_write = (
+            (name.endswith("_") and not name.endswith("__")) or name.startswith("__i") or "out" in kwargs
+        )
         read = plain_alias if name in _VIEWS or name in _IN_PLACE or is_a_write else _uploaded
         result = function(*map_values(Streamed, read, args), **map_values(Streamed, read, kwargs))
         return streamed(result) if name in _VIEWS and host_tensors.is_on_the_host(result) else result
@@ -50,7 +65,11 @@ def _can_go_by_heads(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if len(args) != 3 or kwargs.get("dropout_p") or values_in(Streamed, kwargs):
         return False
     query, key, value = args
-    return all(each.dim() == 4 for each in args) and key.shape[1] == value.shape[1] and not query.shape[1] % key.shape[1]
+    return (
+        all(each.dim() == 4 for each in args)
+        and key.shape[1] == value.shape[1]
+        and not query.shape[1] % key.shape[1]
+    )
 
 
 def _by_heads(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> torch.Tensor:

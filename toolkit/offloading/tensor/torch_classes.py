@@ -20,12 +20,12 @@ def offloaded_class(kind: Any) -> type | None:
     if kind in (torch.Tensor, nn.Parameter):
         return OffloadedTensor
     has_a_dispatch = kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
-    if has_a_dispatch or issubclass(kind, nn.parameter.UninitializedTensorMixin):
+    if has_a_dispatch or issubclass(kind, nn.parameter.UninitializedTensorMixin):  # type: ignore[attr-defined]
         return None
 
     def unflatten(*arguments: Any) -> torch.Tensor:
         tensor = OffloadedTensor.__tensor_unflatten__(*arguments)
-        tensor.__class__ = offloaded_class(kind)
+        tensor.__class__ = offloaded_class(kind)  # type: ignore[arg-type]
         return tensor
 
     members = {
@@ -36,7 +36,7 @@ def offloaded_class(kind: Any) -> type | None:
         "plain": property(_plain),
     }
     try:
-        return _metaclass(type(kind))(kind.__name__, (kind, OffloadedTensor), members)
+        return _metaclass(type(kind))(kind.__name__, (kind, OffloadedTensor), members)  # type: ignore[arg-type]
     except TypeError:
         return None
 
@@ -53,7 +53,9 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def _metaclass(base: type) -> type:
     """`type(weight)(data)` makes one of the plain class, which turns into a twin if the data is offloaded."""
-    return type(base.__name__, (base,), {"__call__": lambda twin, *args, **kwargs: twin.plain_class(*args, **kwargs)})
+    return type(
+        base.__name__, (base,), {"__call__": lambda twin, *args, **kwargs: twin.plain_class(*args, **kwargs)}
+    )
 
 
 def _torch_function_of(kind: Any) -> Any:

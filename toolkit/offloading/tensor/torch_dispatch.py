@@ -64,7 +64,9 @@ def launch(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> A
     tensors = values_in(torch.Tensor, (*args, *kwargs.values()))
     if not any(map(is_offloaded, tensors)) or torch_traced.is_tracing(tensors) or kwargs.get("warmup"):
         return run(kernel, *args, **kwargs)
-    return _Call(facts_of_a_kernel(kernel.__name__), tensors, []).run(functools.partial(run, kernel), args, kwargs)
+    return _Call(facts_of_a_kernel(kernel.__name__), tensors, []).run(
+        functools.partial(run, kernel), args, kwargs
+    )
 
 
 def dispatch(kind: Any, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -181,7 +183,7 @@ class _Call:
             if self._facts.could_keep_operands and tensor_count(upload.storage) > 1:
                 self._facts.keeps_operands = True
                 raise RuntimeError(
-                    f"{self._facts.name} has kept a view of the offloaded {block.name}, and that view is of a "
+                    f"{self._facts.name} has kept a view of the offloaded {block.name}, and that is of a "
                     "copy. Call it again, and it will get the weight itself"
                 )
 

@@ -54,7 +54,9 @@ def with_samples(generate_ttir: Any, kernel: Any, kwargs: dict[str, Any], *args:
     """Stands in for the function with which torch finds out what a Triton kernel writes."""
     if any(map(is_offloaded, values_in(torch.Tensor, kwargs))):
         with untraced(), without_modes():
-            kwargs = map_values(torch.Tensor, lambda each: torch.empty(2, dtype=each.dtype, device="cpu"), kwargs)
+            kwargs = map_values(
+                torch.Tensor, lambda each: torch.empty(2, dtype=each.dtype, device="cpu"), kwargs
+            )
     return generate_ttir(kernel, kwargs, *args, **options)
 
 

@@ -70,7 +70,7 @@ class _Packing:
         return torch_dispatch.reading(self.recipe, parts)
 
     def wrapped(self, *layout: Any, dtype: torch.dtype | None = None) -> "PackedWeight":
-        weight = torch.Tensor._make_wrapper_subclass(
+        weight = torch.Tensor._make_wrapper_subclass(  # type: ignore[misc]
             PackedWeight,
             *(layout or (self.shape, self.stride, 0)),
             dtype=dtype or self.dtype,
@@ -275,7 +275,9 @@ def _rows(weight: PackedWeight, ids: torch.Tensor, wraps: bool) -> torch.Tensor:
     return values.unflatten(0, ids.shape) if ids.dim() else values[0]
 
 
-def _multiply_experts(op: Any, rows: torch.Tensor, stack: PackedWeight, offsets: torch.Tensor) -> torch.Tensor:
+def _multiply_experts(
+    op: Any, rows: torch.Tensor, stack: PackedWeight, offsets: torch.Tensor
+) -> torch.Tensor:
     """A grouped matmul that expands only the experts with rows, and only a few at a time."""
     at_once = max(_EXPANDED_AT_ONCE // stack._packing.row_bytes, 1)
     if len(rows) < min(len(stack), 2 * at_once):
@@ -301,7 +303,9 @@ def _multiply_experts(op: Any, rows: torch.Tensor, stack: PackedWeight, offsets:
 
 def _joined(op: Any, weights: Sequence[Any], dim: int = 0) -> torch.Tensor | None:
     """For a loader that fuses a checkpoint's experts. None if they must be expanded."""
-    if not all(isinstance(each, PackedWeight) and each._packing.recipe and _is_whole(each) for each in weights):
+    if not all(
+        isinstance(each, PackedWeight) and each._packing.recipe and _is_whole(each) for each in weights
+    ):
         return None
     packings = [each._packing for each in weights]
     if op is aten.cat.default:
@@ -334,7 +338,9 @@ def _dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     changing = values_in(PackedWeight, targets)
     if changing and torch_traced.is_tracing():
         raise Unsupported("a graph cannot write to a weight that is kept packed")
-    if not torch_traced.is_tracing() and (changing := changing or [w for w in weights if not w._packing.recipe]):
+    if not torch_traced.is_tracing() and (
+        changing := changing or [w for w in weights if not w._packing.recipe]
+    ):
         for each in changing:
             unpack(each) if isinstance(each, PackedWeight) else None
         return op(*args, **kwargs)
@@ -363,5 +369,5 @@ def _still_packed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch
         return _joined(op, *args, **kwargs)
     if op is aten._to_copy.default and _is_whole(weight := args[0]):
         moved = converted(weight, kwargs.get("device") or weight.device, kwargs.get("dtype") or weight.dtype)
-        return dataclasses.replace(weight._packing).wrapped() if moved is weight else moved
+        return dataclasses.replace(args[0]._packing).wrapped() if moved is weight else moved
     return None

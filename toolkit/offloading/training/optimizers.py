@@ -8,9 +8,9 @@ import torch
 from torch.optim import Optimizer
 
 from fxpasses.offloading.tensor.torch_identity import gain_class, is_offloaded, is_ordinary
+from fxpasses.offloading.tensor.torch_packed import PackedWeight, unpack
 from fxpasses.offloading.tensor.torch_subclasses import parts_of, with_parts_mapped
 from fxpasses.runtime import moves
-from fxpasses.offloading.tensor.torch_packed import PackedWeight, unpack
 from fxpasses.runtime.block import Address, Block, block_of
 from fxpasses.runtime.budget import LEAST_BYTES, Role
 from fxpasses.runtime.planning.items import Home
@@ -32,7 +32,9 @@ def _block_of(parameter: torch.Tensor) -> Block | None:
 
 def note_parameters(parameters: Iterable[torch.Tensor]) -> None:
     """Plans for the training of the models that an optimizer has parameters of."""
-    parameters = [unpack(each) if isinstance(each, PackedWeight) and each.requires_grad else each for each in parameters]
+    parameters = [
+        unpack(each) if isinstance(each, PackedWeight) and each.requires_grad else each for each in parameters
+    ]
     for budget in {block.budget for each in parameters if (block := managed_block(each))}:
         plan_for_training(budget)
 

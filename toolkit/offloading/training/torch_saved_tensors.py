@@ -21,7 +21,14 @@ from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.device import Device
 from fxpasses.runtime.host_tensors import is_on_the_host
 from fxpasses.runtime.stores.store import Store
-from fxpasses.runtime.torch_storages import bytes_of, has_storage, storage_of, tensor_count, view_of, without_modes
+from fxpasses.runtime.torch_storages import (
+    bytes_of,
+    has_storage,
+    storage_of,
+    tensor_count,
+    view_of,
+    without_modes,
+)
 
 # A tensor that takes less of the GPU is not worth moving.
 _LEAST_SHARE = 1 / 4096
@@ -142,7 +149,13 @@ class _Hooks(saved_tensors_hooks):
 def _pack(tensor: torch.Tensor, least_bytes: float, budget: Budget, device: Device) -> _Packed:
     alias, version = tensor.detach(), tensor._version
     is_plain = type(tensor) is torch.Tensor and tensor.device == device.torch_device and has_storage(tensor)
-    if not is_plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or storage_of(tensor).nbytes() < least_bytes:
+    if (
+        not is_plain
+        or tensor.is_nested
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or storage_of(tensor).nbytes() < least_bytes
+    ):
         return _Packed(alias, version)
     if block_of(tensor) or is_on_the_host(tensor) or device.driver.is_capturing():
         return _Packed(alias, version)
@@ -182,9 +195,17 @@ def _unpack(packed: _Packed) -> torch.Tensor:
     with saved.device.lock, without_modes(), torch.no_grad():
         tensor = saved.view(packed.layout)  # type: ignore[arg-type]
         if saved.budget in _bytes_kept:
-            gone = (each for each in reversed(list(_all_saved)) if each.storage is None and each.device is saved.device)
+            gone = (
+                each
+                for each in reversed(list(_all_saved))
+                if each.storage is None and each.device is saved.device
+            )
             is_ahead = any(each.is_leaving for each in _on_the_gpu(saved.device))
-            if not is_ahead and (following := next(gone, None)) and giving_way.free_bytes(saved.device, with_weights=True) > 4 * following.nbytes:
+            if (
+                not is_ahead
+                and (following := next(gone, None))
+                and giving_way.free_bytes(saved.device, with_weights=True) > 4 * following.nbytes
+            ):
                 following.start_returning()
     return tensor
 
@@ -209,7 +230,7 @@ def has_run_out(budget: Budget) -> bool:
 def start(budget: Budget, device: Device) -> None:
     """Takes what this thread saves from now on, unless the program has hooks of its own."""
     stop()
-    is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled() and not budget.trace.is_in_graphs
+    is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled() and not budget.trace.is_in_graphs  # type: ignore[attr-defined]
     if torch.is_grad_enabled() and is_allowed and not _innermost_pack():
         _thread.hooks = _Hooks(budget, device)
         _thread.hooks.__enter__()
