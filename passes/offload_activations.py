@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.dialect import UnsplitTransfer
-from fxpasses.analysis.graph.aliases import storage_owners
+from fxpasses.analysis.graph.aliases import storage_owners, view_chain
 from fxpasses.analysis.graph.nodes import is_on_gpu, value_of
 from fxpasses.analysis.graph.transfers import hinted_bytes
 from fxpasses.analysis.graph.user_streams import uses_streams
@@ -131,8 +131,16 @@ def _choose(storages: list[_Storage], excess: int) -> list[_Storage]:
     return list(chosen.values())
 
 
+def _take_views_early(tensor: fx.Node) -> None:
+    """A view that only backward needs comes last in forward, and its memory would be held until then."""
+    for view in reversed(view_chain(tensor)[:-1]):
+        if (last := max(view.all_input_nodes)).op != "placeholder":
+            last.append(view)
+
+
 def _move(tensor: fx.Node, in_backward: fx.Node) -> fx.Node:
     """Gives the download, which forward is to save in the tensor's place."""
+    _take_views_early(tensor)
     gpu, readers = device_of(value_of(tensor)), list(in_backward.users)
     download = insert(
         UnsplitTransfer(tensor, torch.device("cpu"), True, False, False), before=tensor.next, like=tensor
