@@ -3,7 +3,7 @@
 The timing card has no values, so the two are apart:
 
     fxpasses simulate --time --card rtx4090 -m benchmarks.speculation 32b 32b-compressed 7b
-    fxpasses simulate -m benchmarks.speculation acceptance
+    fxpasses simulate -m benchmarks.speculation acceptance 0.4 prose code sampling
 """
 
 import functools
@@ -77,13 +77,13 @@ def speed(make: Callable[[], Any], gigabytes: float | None, target: float, **opt
     return SUBSPECS_TOKENS / seconds >= target
 
 
-def acceptance() -> bool:
-    """SmolLM2-135M-Instruct in float32, with two fifths of its bytes. The prompt's pass counts too."""
+def acceptance(share: float, kinds: list[str]) -> bool:
+    """SmolLM2-135M-Instruct in float32, with this share of its bytes. The prompt's pass counts too."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assistant = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(GPU)
-    fxpasses.offload(model, shapes.weight_bytes(model) * 2 // 5)
+    fxpasses.offload(model, int(shapes.weight_bytes(model) * share))
     rounds, note, shares = [], Acceptance.note, []
 
     def sent(inputs: Any, **options: Any) -> tuple[list[int], int]:
@@ -95,7 +95,8 @@ def acceptance() -> bool:
     def noting(own: Acceptance, shape: Shape, accepted: int, *, has_missed: bool) -> None:
         rounds.append((shape, accepted, has_missed)), note(own, shape, accepted, has_missed=has_missed)
 
-    for kind, (text, options) in PROMPTS.items():
+    for kind in kinds:
+        text, options = PROMPTS[kind]
         chat = [{"role": "user", "content": text}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(GPU)
         (wanted, plain), rounds[:] = sent(inputs, **options), []
@@ -107,13 +108,14 @@ def acceptance() -> bool:
         )
         print(
             f"  {kind}: {TOKENS / len(rounds):.1f} tokens a round, {misses:.2f} misses, "
-            f"{ours / plain:.0%} of the bytes, same tokens: {ids == wanted}"
+            f"{ours / plain:.0%} of the bytes, same tokens: {ids == wanted}",
+            flush=True,
         )
         peers = {
             "prompt lookup": {"prompt_lookup_num_tokens": 10},
             "itself in bfloat16 as the assistant": {"assistant_model": assistant},
         }
-        for peer, way in peers.items() if kind == "prose" else ():
+        for peer, way in peers.items() if (kind, share) == ("prose", 0.4) else ():
             print(f"    {peer}: {sent(inputs, **way)[1] / plain:.0%}", flush=True)
     return max(shares) <= BYTES_TARGET
 
@@ -125,4 +127,6 @@ RUNS: dict[str, Callable[[], bool]] = {
 }
 
 if __name__ == "__main__":
-    sys.exit(not acceptance() if sys.argv[1:] == ["acceptance"] else run_named(RUNS, "speculation", __doc__))
+    if sys.argv[1:2] == ["acceptance"]:
+        sys.exit(not acceptance(float(sys.argv[2]), sys.argv[3:]))
+    sys.exit(run_named(RUNS, "speculation", __doc__))

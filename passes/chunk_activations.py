@@ -43,7 +43,7 @@ class ChunkActivations(Pass):
     ...     inputs = [torch.ones(size, device="cuda") for size in [(512, 8), (8, 64), (64, 8)]]
     ...     module = capture(mlp, *inputs, stage="post_grad")
     >>> print(ChunkActivations(2**15)(module)[-1].message)
-    in chunks, the peak of 147,456 bytes falls to about 25,088
+    in chunks, the peak of 147,456 bytes falls to about 24,704
     """
 
     max_activation_bytes: int | None = None
@@ -66,8 +66,9 @@ class ChunkActivations(Pass):
         return room if self.max_activation_bytes is None else min(room, self.max_activation_bytes)
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
-        gpu, peak = _gpu_of(graph), peak_memory(graph)
-        assert gpu
+        if not self.may_change(graph) or (gpu := _gpu_of(graph)) is None:
+            return
+        peak = peak_memory(graph)
         is_large = peak.example_bytes > self._bytes_that_fit(gpu, 1 / 2)
         is_worth_a_look = _may_grow(graph) or peak.example_bytes > self._bytes_that_fit(gpu, LEAST_SHARE)
         if not (is_large or (is_worth_a_look and is_being_compiled())):

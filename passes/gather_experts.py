@@ -67,7 +67,7 @@ class GatherExperts(Pass):
             if (
                 has_one_row
                 and value_of(product).dtype != torch.float64
-                and _is_expanded_from_rows(product.args[1])
+                and _is_expanded_from_rows(argument(product, 1, "mat2"))
             ):
                 yield self.applied(_as_a_sum(product), "these experts are multiplied as they are expanded")
 

@@ -10,7 +10,7 @@ from torch import fx
 from fxpasses.analysis.chunks.axes import ATTENTIONS
 from fxpasses.analysis.chunks.program import obstacle_in
 from fxpasses.analysis.graph.aliases import is_view
-from fxpasses.analysis.graph.nodes import Stage, is_backward, is_on_gpu, op_name, value_of
+from fxpasses.analysis.graph.nodes import Stage, argument, is_backward, is_on_gpu, op_name, value_of
 
 from .inductor.other_ways import add_ways, ways_of
 from .infra.base import Pass
@@ -46,6 +46,8 @@ class StreamAttention(Pass):
         return not (is_done or is_backward(graph)) and bool(_caches_in(graph))
 
     def rewrite(self, graph: fx.Graph, stage: Stage) -> Iterator[Remark]:
+        if not self.may_change(graph):
+            return
         if not ways_of(graph) and (obstacle := obstacle_in(graph)):
             yield self.declined(
                 obstacle[0], f"{obstacle[1]}, so a cache in host memory would be read in place"
@@ -64,7 +66,8 @@ def _caches_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     found = {}
     for reader in graph.nodes:
         is_fused = getattr(reader.target, "overloadpacket", None) in ATTENTIONS
-        for node in reader.args[1:3] if is_fused or reader.target is torch.ops.aten.bmm.default else ():
+        names = ("key", "value") if is_fused else ("mat2",) * (reader.target is torch.ops.aten.bmm.default)
+        for node in (argument(reader, at, name) for at, name in enumerate(names, 1)):
             is_updated = False
             while (
                 isinstance(node, fx.Node)

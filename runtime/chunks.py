@@ -108,6 +108,7 @@ class Run:
         last_uses = {each: call for call in loop.calls for each in call.operands}
         while start < loop.row_count:
             stop = min(start + rows, loop.row_count)
+            self._upload_evicted_weights(uploads)
             try:
                 partial = self._chunk(loop, start, stop, uploads, last_uses)
             except torch.OutOfMemoryError:
@@ -121,10 +122,13 @@ class Run:
         for call in (each for each in loop.stored if cuts[each].combined_by == "sum"):
             values[call] = self._retrying(functools.partial(values[call].to, call.type.dtype))
 
+    def _upload_evicted_weights(self, uploads: dict[Call, Any]) -> None:
+        """A graph that was compiled while its weights fitted has no fetches, and they may leave at any time."""
+        for call, value in uploads.items():
+            if (block := block_of(value)) and not block.store.is_resident:
+                uploads[call] = access.fetch(value)
+
     def _uploaded_if_there_is_room(self, value: Any) -> Any:
-        # A graph that was compiled while its weights fitted has no fetches.
-        if isinstance(value, torch.Tensor) and (block := block_of(value)) and not block.store.is_resident:
-            return access.fetch(value)
         is_worth_it = host_tensors.is_on_the_host(value) and giving_way.make_room(
             value.nbytes + self._chunk_bytes, self._device
         )

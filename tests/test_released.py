@@ -51,6 +51,7 @@ def test_an_offloaded_run_resumes(gpu, name):
 def test_a_pickled_pipeline_has_the_same_passes():
     pipeline = pickle.loads((RELEASED / "pipeline.pickle").read_bytes())
     added = ("repeat-uploads", "offload-activations", "gather-experts", "schedule-weights")
+    added += ("chunk-activations", "stream-attention")
     assert [*map(type, pipeline)] == [
         type(each) for each in fxpasses.default_pipeline() if each.name not in added
     ]

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxpasses.analysis.dialect import Fetch, Join, Pack, Start
-from fxpasses.analysis.graph.aliases import storage_owners
+from fxpasses.analysis.graph.aliases import storage_owners, viewed_by
 from fxpasses.analysis.graph.nodes import graph_of, is_on_gpu, op_name, tensor_of, value_of
 from fxpasses.analysis.graph.source_lines import SourceLine, source_line
 from fxpasses.analysis.graph.transfers import hinted_bytes, transfer_at
@@ -118,9 +118,13 @@ def _buffers(graph: fx.Graph) -> list[_Lifetime]:
     firsts, lasts = dict[fx.Node, int](), dict[fx.Node, int]()
     for node, at in places.items():
         read = {each for operand in node.all_input_nodes for each in reads[operand]}
-        if owners[node] is not node or (can_fuse(node) and node not in kernels):
+        if owners[node] is not node and (viewed := viewed_by(node)):
+            # A wait also holds its copy's source.
+            reads[node] = reads[viewed]
+            lasts |= dict.fromkeys(read, at)
+            continue
+        if can_fuse(node) and node not in kernels:
             reads[node] = read
-            lasts |= dict.fromkeys(read if node.target is Start.op or not can_fuse(node) else (), at)
             continue
         lasts |= dict.fromkeys(read, at)
         reads[node] = {node}

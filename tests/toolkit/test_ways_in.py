@@ -213,7 +213,9 @@ def test_each_pass_shows_in_torchs_logs_under_its_name(a_b, caplog):
     for_any_graph = [
         each
         for each in fxpasses.default_pipeline()
-        if each.stages and each.name not in ("repeat-uploads", "gather-experts", "schedule-weights")
+        if each.stages
+        and each.name not in ("repeat-uploads", "gather-experts", "schedule-weights")
+        and each.name not in ("chunk-activations", "stream-attention")
     ]
     assert all(f"AFTER fxpasses.{each.name}" in caplog.text for each in for_any_graph)
 

@@ -7,6 +7,7 @@ import torch
 from fxpasses.offloading.low_bit_copies import LowBitCopies
 from fxpasses.runtime.planning.drafts import Shape
 
+from .chance import Chance
 from .drafting import as_a_draft
 from .rounds import Drafts
 
@@ -14,7 +15,7 @@ from .rounds import Drafts
 class Chains:
     widths = (1,)
 
-    def __init__(self, model: Any, arguments: dict[str, Any], copies: LowBitCopies) -> None:
+    def __init__(self, model: Any, arguments: dict[str, Any], copies: LowBitCopies, chance: Chance) -> None:
         """The `arguments` are those of the model's call on the prompt."""
         self._model, self._cache, self._copies = model, arguments["cache"], copies
         self._mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
@@ -23,7 +24,7 @@ class Chains:
         self._not_recording = [each for each in self._cache.layers if not getattr(each, "record_past", True)]
         # A sliding window must keep what a crop brings back into it.
         self._cache.activate_past_recording()
-        self._verified = 0
+        self._verified, self._chance = 0, chance
 
     def _logits(self, ids: torch.Tensor) -> torch.Tensor:
         added, count = self._cache.get_seq_length() - self._prompt_length, ids.shape[1]
@@ -39,7 +40,9 @@ class Chains:
     def draft(self, last_token: int, shape: Shape) -> Drafts:
         ids = [torch.tensor([[last_token]], device=self._model.device)]
         with as_a_draft(self._copies):
-            ids += (self._logits(ids[-1]).argmax(-1)[None] for _ in range(shape.depth))
+            for ahead in range(shape.depth):
+                draws = self._chance.draws(ahead) if self._chance.is_sampling else None
+                ids.append(self._chance.ranks(self._logits(ids[-1]), draws).argmax(-1)[None])
         self._cache.crop(-shape.depth)
         return Drafts(torch.cat(ids).flatten().tolist(), list(range(-1, shape.depth)))
 

@@ -23,6 +23,7 @@ from fxpasses.runtime.host_tensors import is_on_the_host
 from fxpasses.runtime.planning.drafts import Acceptance, Bits, Costs, Shape, shape_for
 
 from .chains import Chains
+from .chance import Chance
 from .drafting import SLICES, head_in_slices, is_sliced, matrices_of
 from .rounds import Rounds
 from .trees import Trees
@@ -32,8 +33,6 @@ _KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "log
 _LEAST_SHARE = 0.9
 # Making the copies takes a pass of its own.
 _LEAST_TOKENS = 4
-# Greedy search takes the best token however narrow its lead, so its paths are ranked by sharper chances.
-_GREEDY_TEMPERATURE = 0.2
 
 
 def speculate(
@@ -158,7 +157,7 @@ class _Output:
         )
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        self.last_token = 0
+        self.last_token, self.chance = 0, Chance(config, ids.device)
 
     @property
     def tokens_left(self) -> int:
@@ -170,7 +169,7 @@ class _Output:
         scores = self._processor(self.ids, logits)
         self._scores = None if self._scores is None else (*self._scores, scores)
         self._logits = None if self._logits is None else (*self._logits, logits)
-        token = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.config.do_sample else scores.argmax(-1)
+        token = self.chance.choose(scores)
         self.ids, self.last_token = torch.cat([self.ids, token[:, None]], 1), int(token)
         if self._streamer is not None:
             self._streamer.put(token.cpu())
@@ -225,10 +224,7 @@ class _Speculation:
         )
         trees = None
         if is_on_the_gpu and self._may_take_a_tree():
-            temperature = (
-                (output.config.temperature or 1.0) if output.config.do_sample else _GREEDY_TEMPERATURE
-            )
-            trees = Trees(model, self._arguments, copies, temperature, output.tokens_left)
+            trees = Trees(model, self._arguments, copies, output.chance, output.tokens_left)
         try:
             self._prepare_copies() if is_on_the_gpu else copies.drop()
             if trees and trees.takes_the_mask(output.last_token):
@@ -238,7 +234,7 @@ class _Speculation:
         finally:
             if trees:
                 trees.close()
-        return Chains(model, self._arguments, copies)
+        return Chains(model, self._arguments, copies, output.chance)
 
     def _prepare_copies(self) -> None:
         if bits := _bits(self._model, self._matrices, self._copies):

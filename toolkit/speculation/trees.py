@@ -14,11 +14,14 @@ from transformers.cache_utils import Cache, DynamicLayer
 from fxpasses.offloading.low_bit_copies import LowBitCopies
 from fxpasses.runtime.planning.drafts import MOST_DEPTH, WIDTHS, Shape
 
+from .chance import Chance
 from .drafting import as_a_draft
 from .rounds import Drafts
 
 # The cache grows by so many tokens at a time.
 _GROWTH = 512
+# The best token is taken however narrow its lead, so paths are ranked by sharper chances.
+_TEMPERATURE = 0.2
 # Logits further apart than this share of their spread are no rounding's doing.
 _TOLERANCE = 0.05
 
@@ -61,6 +64,7 @@ class _Beam:
             self.scores, self.sees = torch.zeros(width), torch.zeros(width, capacity, dtype=torch.bool)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.has_run = False
+        self.draws: torch.Tensor | None = None
 
 
 class Trees:
@@ -71,15 +75,15 @@ class Trees:
         model: Any,
         arguments: dict[str, Any],
         copies: LowBitCopies,
-        temperature: float,
+        chance: Chance,
         tokens_left: int,
     ) -> None:
-        """The `arguments` are those of the call on the prompt. Paths are ranked at the `temperature`."""
-        self._model, self._own, self._copies, self._temperature = (
+        """The `arguments` are those of the call on the prompt."""
+        self._model, self._own, self._copies, self._chance = (
             model,
             arguments["cache"],
             copies,
-            temperature,
+            chance,
         )
         self._length, self._places = self._own.get_seq_length(), _Places()
         self._device, self._position = model.device, int(arguments["position_ids"][0, -1]) + 1
@@ -125,7 +129,9 @@ class Trees:
         beam.sees.scatter_(1, beam.slots[:, None], True)
         with as_a_draft(self._copies):
             logits = self._logits(beam.tokens, beam.positions, beam.slots, beam.sees)
-        scores = beam.scores[:, None] + (logits.float() / self._temperature).log_softmax(-1)
+        scores = beam.scores[:, None] + (self._chance.ranks(logits, beam.draws) / _TEMPERATURE).log_softmax(
+            -1
+        )
         best, places = scores.flatten().topk(len(beam.tokens))
         beam.scores.copy_(best), beam.tokens.copy_(places % logits.shape[1])
         beam.sees.copy_(beam.sees[beam.parents.copy_(places // logits.shape[1])])
@@ -162,7 +168,10 @@ class Trees:
         beam.tokens.fill_(last_token), beam.positions.fill_(self._position), beam.sees.copy_(self._is_seen)
         beam.scores.fill_(-torch.inf)[0].zero_()
         torch.arange(self._length, self._length + shape.width, out=beam.slots)
-        for _ in range(shape.depth):
+        for ahead in range(shape.depth):
+            if self._chance.is_sampling:
+                draws = self._chance.draws(ahead)
+                beam.draws = draws.clone() if beam.draws is None else beam.draws.copy_(draws)
             self._run(beam)
             levels.append(torch.stack([beam.tokens, beam.parents]))
         drafts = Drafts([last_token], [-1])

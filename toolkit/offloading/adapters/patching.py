@@ -15,7 +15,7 @@ def wrap(module: str, path: str, wrapper: Callable[..., Any]) -> None:
     """
     owner, _, name = path.rpartition(".")
     holder = getattr(sys.modules.get(module), owner, None) if owner else sys.modules.get(module)
-    if (original := getattr(holder, name, None)) is None or hasattr(original, _MARK):
+    if holder is None or (original := getattr(holder, name, None)) is None or hasattr(original, _MARK):
         return
 
     @functools.wraps(original)
