@@ -52,7 +52,7 @@ def prompt(tokens: int, layers: int) -> bool:
     return _share_of_the_bound(seconds(lambda: model(_ids(tokens), logits_to_keep=1)), model, tokens, 1, 1)
 
 
-def lora(tokens: int, layers: int, card_share: float = 1) -> bool:
+def lora(tokens: int, layers: int, card_share: float = 1.0) -> bool:
     """With checkpointing, a step is three passes of the matmuls and 4.5 of attention."""
     import peft
 

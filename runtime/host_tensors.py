@@ -5,7 +5,6 @@ Every op is right on one as it is. It is freed only once the device has finished
 
 import itertools
 import math
-import sys
 import weakref
 from dataclasses import dataclass
 
@@ -108,22 +107,21 @@ def as_a_cache(values: torch.Tensor, device: Device, more_tokens: int = 0) -> to
 
 
 def in_place_of(old: torch.Tensor, new: torch.Tensor, device: Device) -> torch.Tensor:
-    """Returns the new cache in host memory, which is the old one's if the caller is its last holder."""
-    if old.shape == new.shape and _is_the_last_holder(old):
-        return old.copy_(new)
+    """Returns the new cache in host memory, which is the old one's if the caller has let go of that."""
+    storage, layout = storage_of(old), torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device="meta")
+    del old
+    if layout.shape == new.shape and not tensor_count(storage):
+        return view_of(storage, layout, 0, new.device).copy_(new)
     return new if (moved := as_a_cache(new, device)) is None else moved
 
 
 def cropped(old: torch.Tensor, length: int) -> torch.Tensor:
-    """Returns a cache's first tokens. If the caller is its last holder, later ones replace the others."""
-    if (record := _record_of(old)) and _is_the_last_holder(old):
+    """Returns a cache's first tokens. If the caller has let go of the rest, later ones take their place."""
+    record, result = _record_of(old), _alone(old.narrow(TOKENS, 0, length))
+    del old
+    if record and tensor_count(storage_of(result)) == 1:
         record.filled = length
-    return _alone(old.narrow(TOKENS, 0, length))
-
-
-def _is_the_last_holder(tensor: torch.Tensor) -> bool:
-    """For an argument that has been passed on once: its references are its two names, and the call's."""
-    return tensor_count(storage_of(tensor)) == 1 and sys.getrefcount(tensor) <= 3
+    return result
 
 
 def _alone(view: torch.Tensor) -> torch.Tensor:

@@ -198,11 +198,10 @@ def empty_the_allocator(device: Device) -> None:
 
 def keep_room_to_work(device: Device) -> None:
     """A cache that grows with each token takes all the weights' room, and then some of it must leave."""
-    if (
-        lacking := int(_LEAST_ROOM_TO_WORK * cache_of(device).room.capacity)
-        - free_bytes(device, with_weights=True)
-    ) > 0:
-        _activations_give(lacking, device)
+    if not any(each.trace.is_in_graphs for each in list(device.budgets)):
+        least = int(_LEAST_ROOM_TO_WORK * cache_of(device).room.capacity)
+        if (lacking := least - free_bytes(device, with_weights=True)) > 0:
+            _activations_give(lacking, device)
 
 
 def keep_what_a_graph_may_hold(device: Device) -> None:

@@ -340,7 +340,7 @@ def test_a_failure_half_way_leaves_the_model_as_it_was(monkeypatch):
 
 
 def test_long_work_shows_its_progress_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr("fxpasses.offloading.placing._LONG_WORK_BYTES", 1)
+    monkeypatch.setattr("fxpasses.offloading.progress._SECONDS_UNSEEN", 0)
     for is_a_terminal in (False, True):
         monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_a_terminal: answer)
         fxpasses.offload(layers(), 2 * LAYER_BYTES)

@@ -45,7 +45,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     scores, dropout_p = _scores(query, key, attn_bias, settings), settings.get("dropout_p", 0)
     logsumexp = torch.nn.functional.pad(scores.logsumexp(-1), (0, -query.shape[2] % row_multiple))
-    seed = int(torch.randint(_SEEDS, ()))
+    seed = int(torch.randint(_SEEDS, ())) if dropout_p else 0
     if dropout_p:
         # Backward needs the same mask, and of what it is given, only this is on the device for every op.
         logsumexp[0, 0, 0] = seed

@@ -4,6 +4,7 @@ The cache has a fixed size meanwhile, so that a draft step is one CUDA graph. Th
 behind the real ones, and the verification overwrites them.
 """
 
+import functools
 import warnings
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 from fxpasses.offloading.low_bit_copies import LowBitCopies
+from fxpasses.runtime.cache import giving_way
+from fxpasses.runtime.device import device_of
 from fxpasses.runtime.planning.drafts import MOST_DEPTH, WIDTHS, Shape
 
 from .chance import Chance
@@ -42,7 +45,8 @@ class _Layer(DynamicLayer):
     def resize(self, length: int, capacity: int) -> None:
         def resized(old: Any) -> torch.Tensor:
             # Masked entries must still be finite.
-            new = old.new_zeros(*old.shape[:2], capacity, old.shape[3])
+            zeros = functools.partial(old.new_zeros, *old.shape[:2], capacity, old.shape[3])
+            new = giving_way.retrying(zeros, None, device_of(old.device))
             new[:, :, :length] = old[:, :, :length]
             return new
 

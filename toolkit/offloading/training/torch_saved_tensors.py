@@ -147,6 +147,9 @@ class _Hooks(saved_tensors_hooks):
 
 @hidden_from_dynamo
 def _pack(tensor: torch.Tensor, least_bytes: float, budget: Budget, device: Device) -> _Packed:
+    # As without hooks, backward sees data that a parameter gets meanwhile.
+    if isinstance(tensor, torch.nn.Parameter):
+        return _Packed(tensor, tensor._version)
     alias, version = tensor.detach(), tensor._version
     is_plain = type(tensor) is torch.Tensor and tensor.device == device.torch_device and has_storage(tensor)
     if (
