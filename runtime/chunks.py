@@ -208,7 +208,7 @@ class Run:
     def _leave_room_for_the_next_block(self) -> None:
         """With no offloaded model nothing else would take a cache off the GPU."""
         caches = [each for each in self._results.operands if each in self._keys and each.op is not None]
-        if not (self._is_inference and caches and self._schedule.loops):
+        if self._device.budgets or not (self._is_inference and caches and self._schedule.loops):
             return
         if not giving_way.make_room(self._schedule.peak_bytes + 2 * self._chunk_bytes, self._device):
             for call in (each for each in caches if len(each.type.shape) == 4):

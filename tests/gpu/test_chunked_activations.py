@@ -106,6 +106,8 @@ def test_a_graph_that_fits_is_left_alone():
 
 @pytest.mark.parametrize("name", ["mlp", "causal", "masked"])
 def test_one_compile_serves_every_length_forward_and_backward(name, chunks):
+    if name != "mlp" and torch.__version__ < "2.16":
+        pytest.skip("this torch runs checkpointed attention through a higher-order op")
     torch.compiler.reset()
     options = {"fxpasses.max_activation_bytes": 2**17, "fxpasses.pipeline": ChunkActivations()}
     program = functools.partial(checkpoint, PROGRAMS[name], use_reentrant=False) if name != "mlp" else mlp

@@ -134,9 +134,17 @@ def small_card():
     ).sum().backward()
     allocated(), torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties().total_memory
-    yield lambda: torch.cuda.set_per_process_memory_fraction(
-        (torch.cuda.memory_reserved() + 96 * 2**20) / total
-    )
+    plugs = []
+
+    def cut():
+        """The gaps in the segments of earlier tests are plugged."""
+        before = torch.cuda.memory_reserved()
+        while torch.cuda.memory_reserved() == before:
+            plugs.append(torch.empty(2**20, device="cuda"))
+        plugs.pop(), torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((before + 96 * 2**20) / total)
+
+    yield cut
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 

@@ -38,4 +38,16 @@ def _graph_pools(device: Device) -> set[tuple[int, int]]:
     }
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     manager = trees and trees.get_manager(index, create_if_none_exists=False)
-    return pools - {_GENERAL_POOL, manager and manager.cuda_graphs_thread_pool}
+    others = pools - {_GENERAL_POOL, manager and manager.cuda_graphs_thread_pool}
+    return {each for each in others if _has_a_user(each, index)}
+
+
+def _has_a_user(pool: tuple[int, int], index: int) -> bool:
+    """A dead graph's pool lasts while cuBLAS has a workspace in it. The allocator then refuses to lend it."""
+    try:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+    except RuntimeError as error:
+        return "use_count" not in str(error)
+    torch._C._cuda_endAllocateToPool(index, pool)
+    torch._C._cuda_releasePool(index, pool)
+    return True
