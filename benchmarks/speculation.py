@@ -26,8 +26,8 @@ from .large_models import offloaded
 from .timing import GPU, run_named, token_time
 
 SUBSPECS_TREE, SUBSPECS_TOKENS = Shape(6, 48), 29
-# What the run `acceptance` has found, for one guess at each token.
-OUR_MISSES = 0.2
+# As `Acceptance` counts them. It is the mean of what `acceptance 0.25 prose code` finds, in 4 bits.
+OUR_MISSES = 0.87
 BYTES_TARGET, TOKENS = 1 / 6, 48
 PROMPTS = {
     "prose": ("Explain why the sky is blue.", {}),

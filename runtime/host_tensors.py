@@ -108,7 +108,10 @@ def as_a_cache(values: torch.Tensor, device: Device, more_tokens: int = 0) -> to
 
 def in_place_of(old: torch.Tensor, new: torch.Tensor, device: Device) -> torch.Tensor:
     """Returns the new cache in host memory, which is the old one's if the caller has let go of that."""
-    storage, layout = storage_of(old), torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device="meta")
+    storage, layout = (
+        storage_of(old),
+        torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device="meta"),
+    )
     del old
     if layout.shape == new.shape and not tensor_count(storage):
         return view_of(storage, layout, 0, new.device).copy_(new)

@@ -5,7 +5,7 @@ import copy
 import numpy
 import pytest
 import torch
-from offloaded_models import bytes_at, drawn, flux_pipeline, transformer, uploaded_by, weight_bytes
+from offloaded_models import bytes_at, drawn, flux_pipeline, layers, transformer, uploaded_by, weight_bytes
 
 import fxpasses
 
@@ -174,3 +174,17 @@ def test_layers_that_are_cast_for_each_call_keep_their_biases_on_the_gpu():
     downloaded = fxpasses.testing.link_bytes()[1]
     assert uploaded_by(lambda: model(x)) == sent == fxpasses.placement(model).step_bytes
     assert fxpasses.testing.link_bytes()[1] - downloaded <= weight_bytes(model)
+
+
+@torch.no_grad()
+def test_layerwise_casting_sends_nothing_down():
+    from diffusers.hooks import apply_layerwise_casting
+
+    models, x = [layers(6, 128) for _ in range(2)], torch.ones(2, 128, device="cuda")
+    models[1].load_state_dict(models[0].state_dict())
+    for model in models:
+        apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32)
+    models[0].cuda(), fxpasses.offload(models[1], 5 * 128 * 128)(x), uploaded_by(torch.cuda.synchronize)
+    before, result = fxpasses.testing.link_bytes()[1], models[1](x)
+    assert fxpasses.testing.link_bytes()[1] == before and torch.equal(result, models[0](x))
+    assert {each.dtype for each in models[1].parameters()} == {torch.float8_e4m3fn}

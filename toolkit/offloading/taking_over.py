@@ -20,6 +20,7 @@ def take_over(given: Any, park: Park) -> None:
         diffusers.bring_back_weights(whole)
     accelerate.remove_placement(whole)
     diffusers.remove_group_offloading(whole)
+    diffusers.follow_layerwise_casting(whole)
     for module, before in forwards.items():
         if vars(module).get("forward") is not before:
             _use_the_forward_of_its_class(module)

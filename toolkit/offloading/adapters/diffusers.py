@@ -81,6 +81,14 @@ def watch() -> None:
     wrap("diffusers.hooks.layerwise_casting", "LayerwiseCastingHook.post_forward", _cast_back)
 
 
+def follow_layerwise_casting(model: nn.Module) -> None:
+    """A registry keeps the methods that its hooks had before `watch` wrapped them."""
+    for registry in _registries(model):
+        if hook := registry.get_hook("layerwise_casting"):
+            calls = registry._fn_refs[registry._hook_order.index("layerwise_casting")]
+            calls.pre_forward, calls.post_forward = hook.pre_forward, hook.post_forward
+
+
 def _cast_for_one_call(pre_forward: Any, hook: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     """A linear layer writes to no weight, so casting it back would only send the same bytes down again."""
     is_plain = (

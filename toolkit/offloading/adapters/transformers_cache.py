@@ -69,7 +69,9 @@ def _movable(device: Device) -> Iterator[tuple[Any, str]]:
     least = _LEAST_SHARE * device.driver.capacity(device.torch_device)
     for layer in (each for cache in _own_caches() for each in cache.layers):
         # Another library's layer may keep its tensors for life.
-        is_dynamic = isinstance(layer, sys.modules[_MODULE].DynamicLayer) and type(layer).__module__ == _MODULE
+        is_dynamic = (
+            isinstance(layer, sys.modules[_MODULE].DynamicLayer) and type(layer).__module__ == _MODULE
+        )
         for name in _NAMES if is_dynamic else ():
             tensor = vars(layer).get(name)
             is_plain = type(tensor) is torch.Tensor and tensor.dim() == 4 and not tensor.requires_grad
