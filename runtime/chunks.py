@@ -123,7 +123,7 @@ class Run:
             values[call] = self._retrying(functools.partial(values[call].to, call.type.dtype))
 
     def _upload_evicted_weights(self, uploads: dict[Call, Any]) -> None:
-        """A graph that was compiled while its weights fitted has no fetches, and they may leave at any time."""
+        """Fetch the weights that left the GPU after this graph was compiled without fetches for them."""
         for call, value in uploads.items():
             if (block := block_of(value)) and not block.store.is_resident:
                 uploads[call] = access.fetch(value)
