@@ -1,8 +1,8 @@
 """`PackedWeight`: looks like the weight that a library would have expanded, and holds only its packed parts.
 
 Each op that reads it expands what it needs by the library's routine, so the values are the library's. The
-parts are offloaded as any weights are. A write or a request for the address **unpacks** it for good: the same
-object becomes a plain or an offloaded tensor.
+parts are offloaded as any weights are. A write, an unknown op or a request for the address **unpacks** it for
+good: the same object becomes a plain or an offloaded tensor.
 """
 
 import copy
@@ -19,6 +19,7 @@ from torch._dynamo.exc import Unsupported
 
 from fxpasses.analysis.dialect import FetchRows
 from fxpasses.analysis.dialect.experts import GROUPED_MATMULS, chosen_read, rows_of
+from fxpasses.analysis.dialect.weights import UNKNOWN
 from fxpasses.runtime import torch_structs
 from fxpasses.runtime.block import block_of
 from fxpasses.runtime.streams import is_capturing
@@ -338,6 +339,9 @@ def _dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     changing = values_in(PackedWeight, targets)
     if changing and torch_traced.is_tracing():
         raise Unsupported("a graph cannot write to a weight that is kept packed")
+    if facts.access == UNKNOWN and not (facts.may_choose_rows or facts.only_reads_matrices):
+        # It may write whatever its schema says, and a write to an expansion would be lost.
+        changing = weights
     if not torch_traced.is_tracing() and (
         changing := changing or [w for w in weights if not w._packing.recipe]
     ):
