@@ -6,7 +6,7 @@ from typing import Any
 from fxpasses.analysis import dialect
 from fxpasses.analysis.dialect.op import library
 
-from . import access, expert_reads, gradients
+from . import access, expert_reads, gradients, unknown_reads
 from .transfers import checks, copies, packing, user_streams, waits
 
 
@@ -32,7 +32,7 @@ _KERNELS: dict[type[dialect.Op], Callable[..., Any]] = {
     dialect.FetchChosen: expert_reads.fetch_chosen,
     dialect.FetchRows: expert_reads.fetch_rows,
     dialect.MultiplyExperts: expert_reads.multiply_experts,
-    dialect.ReleaseWeights: access.release_weights,
+    dialect.ReleaseWeights: unknown_reads.release_weights,
     dialect.Store: access.store_,
     dialect.NoteWrite: access.note_write,
     dialect.ParkGradient: gradients.park_gradient,
@@ -52,4 +52,5 @@ for _op, _kernel in _KERNELS.items():
     _op.op.kernel = _kernel
 # And these, where it knows more than the ops' schemas say.
 dialect.Fetch.op.borrow = access.borrow
+dialect.Fetch.op.borrow_until_released = unknown_reads.borrow
 dialect.ReleaseWeights.op.drop = access.drop_uploads

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN
+from fxpasses.analysis.dialect.weights import ONCE, REPEATED, UNKNOWN, WATCHED
 
 from . import host_tensors, moves
 from .block import ANY_STREAM, Block, block_of
@@ -230,7 +230,7 @@ def borrow(
     weight: torch.Tensor, access: str, *for_the_compiler: object, keeps_address: bool = True
 ) -> torch.Tensor:
     """`fetch` for a graph that only reads the result, which may then be the weight itself."""
-    result = weight
+    result, access = weight, UNKNOWN if access == WATCHED else access
     if (block := block_of(weight)) is not None:
         if access == UNKNOWN:
             moves.make_plain(block)

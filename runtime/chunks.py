@@ -13,7 +13,7 @@ from fxpasses.analysis.chunks.schedule import Loop, Schedule
 from fxpasses.analysis.dialect import Fetch
 from fxpasses.analysis.graph.effects import Effect
 
-from . import access, host_tensors
+from . import access, host_tensors, unknown_reads
 from .block import block_of
 from .cache import giving_way
 from .device import Device
@@ -64,7 +64,7 @@ class Run:
             for call in dropped:
                 values.pop(call, None)
             if any(call.owner.op is Fetch.op for call in dropped):
-                access.release_weights(self._device.torch_device)
+                unknown_reads.release_weights(self._device.torch_device)
         self._leave_room_for_the_next_block()
         return [self._result(each) if isinstance(each, Call) else each for each in results]
 
@@ -77,7 +77,7 @@ class Run:
         if call.op is Fetch.op and not any(
             user.effect is not Effect.NONE or user is self._results for user in call.users
         ):
-            self._values[call] = access.borrow(operands[0], call.args[1])
+            self._values[call] = unknown_reads.borrow(operands[0], call.args[1])
         elif is_a_cache and (result := self._in_place(call, operands)) is not None:
             self._values[call] = result
         elif getattr(call.op, "namespace", None) in ("aten", "prims"):

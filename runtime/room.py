@@ -130,15 +130,20 @@ class Room:
     def _taken(self, memory: Memory) -> int:
         return max(memory.allocated + memory.fragments - self._held(), 0)
 
+    def most_for_training(self, part: Any, input_bytes: int) -> float:
+        """Returns the most that such a call with gradients can need, which takes no look at the allocator."""
+        size, needs = _size_of(input_bytes), self._needs.get(part, {}).items()
+        return min(
+            (need for kind, need in needs if kind.has_gradients and kind.size >= size), default=math.inf
+        )
+
     def start_call(self, part: Any, input_bytes: int | None) -> None:
         """With no `input_bytes`, as in a model that is compiled whole, they are taken to be as last time."""
         self.end_call()
         self.capacity, memory = self._driver.capacity(self._device), self._driver.memory(self._device)
         needs, allocated = self._needs.setdefault(part, {}), max(memory.allocated - self._held(), 0)
-        if input_bytes is None:
-            size = next(reversed(needs)).size if needs else 0
-        else:
-            size = math.ceil(_SIZES_TO_A_DOUBLING * math.log2(input_bytes + 1))
+        last_size = next(reversed(needs)).size if needs else 0
+        size = last_size if input_bytes is None else _size_of(input_bytes)
         base_size = math.ceil(math.log2(max(allocated / (_LEAST_BASE * self.capacity), 1)))
         kind = Kind(torch.is_grad_enabled(), base_size, size)
         if memory.cached - needs.get(kind, 0) > _LEAST_WORTH_FREEING * self.capacity:
@@ -200,6 +205,10 @@ class Room:
         if self._call:
             self._call.cached_before = 0
         return self._driver.memory(self._device)
+
+
+def _size_of(input_bytes: int) -> int:
+    return math.ceil(_SIZES_TO_A_DOUBLING * math.log2(input_bytes + 1))
 
 
 def _bounds(needs: dict[Kind, int], kind: Kind) -> tuple[int, float]:

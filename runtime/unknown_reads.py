@@ -6,17 +6,19 @@ then as current as before, and the next upload waits for its readers, among whic
 """
 
 import functools
+import threading
 import warnings
 from typing import Any
 
 import torch
 
-from fxpasses.analysis.dialect.weights import REPEATED
+from fxpasses.analysis.dialect.weights import REPEATED, UNKNOWN, WATCHED
 
-from . import access
-from .block import Block
+from . import access, moves
+from .block import Block, block_of
+from .cache import giving_way
 from .expectations import expect_equal
-from .torch_storages import bytes_of, span_of, view_of
+from .torch_storages import bytes_of, span_of, tensor_count, view_of
 
 # A smaller weight is read in place as quickly.
 _LEAST_BYTES = 2**16
@@ -54,6 +56,38 @@ class WatchedUpload:
             _copy_changes(self._before, self._bytes, block.store.on_the_gpu)
         elif not torch.equal(self._before, self._bytes):
             access.write_back(block, self._bytes)
+
+
+class _InGraphs(threading.local):
+    def __init__(self) -> None:
+        self.uploads: dict[Block, WatchedUpload] = {}
+
+
+_in_graphs = _InGraphs()
+
+
+def borrow(weight: torch.Tensor, how: str, *others: object, keeps_address: bool = True) -> torch.Tensor:
+    """`access.borrow` for a graph that calls `release_weights` after the result's last reader."""
+    block = block_of(weight) if how in (UNKNOWN, WATCHED) and keeps_address else None
+    if block and not weight.storage_offset() and not block.device.driver.is_capturing():
+        with block.device.lock:
+            moves.make_plain(block)
+            if not block.store.is_addressable or (how == WATCHED and is_worth_an_upload(weight, block)):
+                if block not in _in_graphs.uploads:
+                    upload = giving_way.retrying(lambda: WatchedUpload(block), block.budget, block.device)
+                    _in_graphs.uploads[block] = upload
+                return _in_graphs.uploads[block].view(weight)
+    return access.borrow(weight, how, keeps_address=keeps_address)
+
+
+def release_weights(device: torch.device) -> None:
+    """Stores the changes to the uploads that `borrow` has made, and then releases all that are done with."""
+    for block in list(_in_graphs.uploads):
+        with block.device.lock:
+            _in_graphs.uploads[block].store_changes()
+        if tensor_count(_in_graphs.uploads[block].storage) == 1:
+            del _in_graphs.uploads[block]
+    access.release_weights(device)
 
 
 @functools.cache

@@ -8,8 +8,9 @@ import torch
 from .op import Op, Tensor, Viewed, Written
 
 # How an op uses a weight. It reads each element many times as a matmul does, or once as a cast does, or only
-# some as a gather does. Or nothing is known of it, and it may even write.
-REPEATED, ONCE, PART, UNKNOWN = ACCESSES = "repeated", "once", "part", "unknown"
+# some as a gather does. Or nothing is known of it, and it may even write. A watched one is unknown too,
+# and gets an upload whose changes are stored when that is released.
+REPEATED, ONCE, PART, UNKNOWN, WATCHED = ACCESSES = "repeated", "once", "part", "unknown", "watched"
 
 
 def fake_copy(tensor: torch.Tensor, *rest: Any) -> torch.Tensor:

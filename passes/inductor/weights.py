@@ -16,6 +16,7 @@ from fxpasses.analysis.dialect import (
     ReleaseWeights,
     Store,
 )
+from fxpasses.analysis.dialect.weights import UNKNOWN, WATCHED
 from fxpasses.analysis.graph.nodes import argument, value_of
 from fxpasses.analysis.torch_internals import expression_of
 
@@ -42,7 +43,8 @@ def _never_reused(result: Any) -> None:
 
 def _fetch(weight: Any, access: str, for_backward: bool, after: Any, is_pinned: bool) -> Any:
     arguments = _as_traced(weight, "weight"), access, for_backward, None, is_pinned
-    if ReleaseWeights.all_in(V.graph.current_node.graph):
+    is_released = bool(ReleaseWeights.all_in(V.graph.current_node.graph))
+    if is_released:
         result = call_in_order(Fetch.op, *arguments)
     else:
         # `ScheduleWeights` has not run, and the scheduler would be free to fetch every weight at the start.
@@ -55,7 +57,8 @@ def _fetch(weight: Any, access: str, for_backward: bool, after: Any, is_pinned: 
     _never_reused(result)
     _prepare_for_cuda_graphs(is_pinned)
     if writes_python():
-        vars(V.graph).setdefault("fxpasses_fetches", []).append((_last_call(), result.get_name()))
+        way = "borrow_until_released" if is_released and access in (UNKNOWN, WATCHED) else "borrow"
+        vars(V.graph).setdefault("fxpasses_fetches", []).append((_last_call(), result.get_name(), way))
         patches.wrap_method(V.graph, "finalize", _borrow_what_is_only_read)
     return result
 
@@ -72,10 +75,10 @@ def _borrow_what_is_only_read(graph: Any, finalize: Any) -> None:
     for operation in graph.operations:
         if _has_subgraphs(operation):
             kept.update(read.name for read in operation.get_reads())
-    for call, result in graph.fxpasses_fetches:
+    for call, result, way in graph.fxpasses_fetches:
         # The weight itself may be a result, as one that is saved for backward is.
         if result not in results and kept.isdisjoint({result, *(read.name for read in call.get_reads())}):
-            call.python_kernel_name = f"torch.ops.{Fetch.op}.borrow"
+            call.python_kernel_name = f"torch.ops.{Fetch.op}.{way}"
 
 
 def _has_subgraphs(operation: Any) -> bool:

@@ -23,6 +23,8 @@ _FIRST_READS, _READS_TO_A_LOOK = 4, 32
 # Each share is one of the GPU. Models that hold less have too little to give for looking to pay.
 _LEAST_TO_GIVE, _LEAST_GAIN, _LEAST_WINDOW = 1 / 16, 1 / 16, 1 / 32
 _MARGIN, _LEAST_ROOM_TO_WORK = 1 / 64, 1 / 8
+# A token of 8 bytes leaves a small model's backward up to 4 MiB.
+_MOST_SAVED_FOR_AN_INPUT_BYTE = 2**19
 # By what they hold. Each moves about so many bytes of the program's own to host memory, if it has them.
 LAST_RESORTS: dict[str, Callable[[int, Device], None]] = {}
 # These only drop what can be made again, and so come before them.
@@ -33,11 +35,25 @@ def has_much_to_give(budget: Budget, device: Device) -> bool:
     return min(budget.limit, budget.nbytes) >= _LEAST_TO_GIVE * cache_of(device).room.capacity
 
 
+def is_worth_following(part: object, budget: Budget, device: Device, input_bytes: int | None) -> bool:
+    """Whether a call may have much to give: the model's weights, its cache, or what backward needs."""
+    room = cache_of(device).room
+    if budget.nbytes >= (much := _LEAST_TO_GIVE * room.capacity):
+        return True
+    may_save_much = (
+        torch.is_grad_enabled() and (input_bytes or 0) * _MOST_SAVED_FOR_AN_INPUT_BYTE >= room.capacity
+    )
+    return may_save_much and room.most_for_training(part, input_bytes or 0) >= much
+
+
 def start_call(part: object, budget: Budget, device: Device, input_bytes: int | None = None) -> None:
     """The needs of calls are kept by their `part`, which is a model's or a compiled graph's record."""
     cache, shares = cache_of(device), budget.shares
     with device.lock:
-        if has_much_to_give(budget, device) and not device.runtime.graphs.is_any_underway:
+        if (
+            is_worth_following(part, budget, device, input_bytes)
+            and not device.runtime.graphs.is_any_underway
+        ):
             keep_room_to_work(device)
             cache.room.start_call(part, input_bytes)
             cache.running_budget = weakref.ref(budget)
@@ -48,6 +64,13 @@ def start_call(part: object, budget: Budget, device: Device, input_bytes: int | 
             and room_for_good(budget, device) > _worth_a_plan(budget, device)
         ):
             budget.outdate("the program leaves more room")
+
+
+def end_the_last_call(budget: Budget, device: Device) -> None:
+    """For a call that is not followed, after one of the same model that was."""
+    if (cache := cache_of(device)).room.is_in_a_call and cache.running_budget() is budget:
+        with device.lock:
+            cache.room.end_call()
 
 
 def end_call(device: Device, *, has_failed: bool) -> None:

@@ -53,6 +53,10 @@ class Host:
         """What is pinned for the disk's ring."""
         return ring.nbytes if (ring := self._ring()) else 0
 
+    def is_full_for(self, nbytes: int) -> bool:
+        """Whether so much more would pass the limit on pinned memory."""
+        return self.slabs.used_bytes + whole_pages(nbytes) > self.pin_limit
+
     def new_pinned(self, nbytes: int, device: torch.device, limit: int | None = None) -> PinnedStore | None:
         """None if the limit or CUDA refuses. Whoever fills it first waits for `slabs.earlier_streams`."""
         taken = self.slabs.take(nbytes, device, self.pin_limit if limit is None else limit)

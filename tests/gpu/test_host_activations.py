@@ -9,6 +9,7 @@ from against_stock import allocated, llama, nbytes
 from offloaded_models import layers, resident_and_offloaded, uploaded_by
 
 import fxpasses
+from fxpasses.offloading import torch_watching
 from fxpasses.offloading.adapters import transformers_cache
 from fxpasses.offloading.training import torch_saved_tensors
 from fxpasses.runtime.cache import giving_way
@@ -149,10 +150,8 @@ def small_card():
 
 
 def deep_and_narrow():
-    """Its steps save 40 tensors of 4 MiB. The table is only there to be worth watching."""
-    model = layers(40, 16).requires_grad_()
-    model.table = torch.nn.Buffer(torch.zeros(2**22))
-    return model
+    """Its steps save 40 tensors of 4 MiB."""
+    return layers(40, 16).requires_grad_()
 
 
 def gradients_of(model, x):
@@ -167,8 +166,17 @@ def test_what_backward_needs_waits_on_the_host_and_the_gradients_are_the_same(sm
     with pytest.raises(torch.OutOfMemoryError):
         gradients_of(copy.deepcopy(model).cuda(), x)
     fxpasses.offload(model)
-    for _ in range(2):
+    for _ in range(3):
         torch.testing.assert_close(gradients_of(model, x), wanted, rtol=0, atol=0)
+
+
+def test_a_small_model_is_watched_only_until_its_need_is_known_to_be_small():
+    model, x, seen = fxpasses.offload(deep_and_narrow()[:2]), torch.randn(2**16, 16, device="cuda"), []
+    model[0].register_forward_hook(lambda *_: seen.append(torch_watching.is_on()))
+    model[0][0].weight.register_hook(lambda _: seen.append(torch_watching.is_on()))
+    for rows in (x[:8], x, x, x, x[:-999]):
+        gradients_of(model, rows)
+    assert seen == [False] * 2 + [True] * 2 + [False] * 6
 
 
 def test_the_hooks_keep_torchs_check_of_writes_and_let_its_transforms_run():

@@ -1,10 +1,13 @@
 """Any loader that puts a model on the GPU within `offload_on_load` gets an offloaded one."""
 
+import copy
+import functools
 import io
 import json
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 from against_stock import allocated, llama, mlp, nbytes, rows, tokens
 from offloaded_models import bytes_at, drawn, flux_pipeline
@@ -31,6 +34,8 @@ def saved(tmp_path_factory):
     return folder, nbytes(model)
 
 
+WANS_NAMES = {"attn1.to_": "self_attn.", "attn2.to_": "cross_attn.", "attn.out.0": "attn.o"}
+WANS_NAMES |= {"ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2", "norm2": "norm3", "proj_out": "head.head"}
 MAPS = ["auto", "cuda", 0, "balanced", {"": 0}, {"model": 0, "lm_head": "cpu"}, None]
 
 
@@ -115,6 +120,25 @@ def test_a_pipeline_of_diffusers(device_map, tmp_path):
         loaded = type(pipeline).from_pretrained(tmp_path, device_map=device_map)
         loaded = loaded if device_map else loaded.to("cuda")
     assert torch.equal(drawn(loaded), wanted) and bytes_at(loaded, "pinned")
+
+
+@pytest.mark.parametrize("placing", [{"device": "cuda"}, {"device_map": "cuda"}, {}], ids=str)
+@torch.no_grad()
+def test_a_single_file_with_its_authors_names(placing, tmp_path):
+    diffusers, stored = pytest.importorskip("diffusers"), {}
+    sizes = dict(
+        num_attention_heads=2, attention_head_dim=24, text_dim=16, freq_dim=16, ffn_dim=512, num_layers=4
+    )
+    (model := diffusers.WanTransformer3DModel(**sizes)).save_config(tmp_path)
+    for name, tensor in model.state_dict().items():
+        stored[functools.reduce(lambda text, pair: text.replace(*pair), WANS_NAMES.items(), name)] = tensor
+    safetensors.torch.save_file(stored, path := tmp_path / "wan.safetensors")
+    inputs = [each.cuda() for each in (torch.randn(1, 16, 1, 4, 4), torch.ones(1), torch.randn(1, 3, 16))]
+    wanted, before = copy.deepcopy(model).cuda()(*inputs).sample, allocated()
+    with fxpasses.offload_on_load(nbytes(model) // 2):
+        loaded = type(model).from_single_file(path, config=str(tmp_path), **placing).to("cuda")
+    assert torch.equal(loaded(*inputs).sample, wanted) and bytes_at(loaded, "pinned")
+    assert allocated() - before <= 0.6 * nbytes(model)
 
 
 def test_a_failed_load_frees_all_that_it_took(saved, monkeypatch):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from against_stock import llama, tokens
 from offloaded_models import bytes_at, layers
 
 import fxpasses
@@ -33,6 +34,7 @@ for name in ["triton", "fcntl", *(each for each in sys.modules if each.startswit
     sys.modules[name] = None
 
 import fxpasses
+from against_stock import llama, tokens
 from offloaded_models import bytes_at, inputs_for, layers, resident_and_offloaded, transformer
 
 warnings.simplefilter("ignore")
@@ -86,5 +88,23 @@ def test_a_checkpoint_is_shared_and_not_written_again(max_pinned_bytes, written,
     assert sum(written) < 1.2 * 2**20 and bytes_at(model, "disk") > 6 * 2**20
     for _ in range(2):
         assert torch.equal(model(x), resident.cuda()(x))
+        for weight in (*model.parameters(), *resident.parameters()):
+            weight.mul_(0.5)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="nothing tells which pages were written")
+@pytest.mark.parametrize("max_pinned_bytes", [0, "4MiB"])
+@torch.no_grad()
+def test_a_loaders_checkpoint_is_shared_too(max_pinned_bytes, written, tmp_path):
+    resident = llama(hidden_size=256, intermediate_size=512, num_hidden_layers=16)
+    resident.save_pretrained(tmp_path)
+    before = fxpasses.testing.link_bytes()
+    with fxpasses.offload_on_load("4MiB", max_pinned_bytes):
+        model = type(resident).from_pretrained(tmp_path, device_map="auto")
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    downloaded = fxpasses.testing.link_bytes()[1] - before[1]
+    assert sum(written) + downloaded < 0.4 * bytes_at(model, "disk")
+    for _ in range(2):
+        assert torch.equal(model(tokens()).logits, resident.cuda()(tokens()).logits)
         for weight in (*model.parameters(), *resident.parameters()):
             weight.mul_(0.5)

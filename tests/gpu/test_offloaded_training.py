@@ -1,10 +1,18 @@
 """Training loops as people write them, on an offloaded model: the resident model's bits."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
-from offloaded_models import WORDS, is_in_host_memory, transformer, weight_bytes
+from offloaded_models import (
+    WORDS,
+    is_in_host_memory,
+    layers,
+    resident_and_offloaded,
+    transformer,
+    weight_bytes,
+)
 from torch import nn
 
 import fxpasses
@@ -445,3 +453,17 @@ def test_a_pretrained_model_has_the_resident_losses_for_twenty_steps():
         return losses
 
     assert_as_resident(program, make, share=0.9)
+
+
+def test_a_parameter_of_another_class_gives_its_whole_group_torchs_loop():
+    class Scaled(torch.nn.Parameter):
+        pass
+
+    plain = layers(6, 64).bfloat16().requires_grad_()
+    plain[0][0].weight = Scaled(plain[0][0].weight.detach())
+    pair, x = resident_and_offloaded(plain), torch.randn(4, 64, device="cuda").bfloat16()
+    for model in pair:
+        optimizer = torch.optim.SGD(model.requires_grad_().parameters(), 0.01, momentum=0.9)
+        with mock.patch.object(torch, "_foreach_add_", side_effect=AssertionError):
+            model(x).square().mean().backward(), optimizer.step()
+    torch.testing.assert_close(pair[1].state_dict(), pair[0].state_dict(), rtol=0, atol=0)

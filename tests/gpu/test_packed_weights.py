@@ -8,11 +8,16 @@ from fxpasses.offloading.tensor.recipes import Recipe
 from fxpasses.offloading.tensor.torch_packed import packed
 
 pytestmark = pytest.mark.gpu
+secretly_shrinking.register_fake(lambda x, weight: x.new_empty(len(x), len(weight)))
 
 
-def test_a_write_that_an_ops_schema_hides_is_kept():
+def multiply(weight):
+    return secretly_shrinking(torch.ones(2, 8, device="cuda"), weight.detach())
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_write_that_an_ops_schema_hides_is_kept(is_compiled):
     parts = [torch.randint(-9, 9, (4, 8), dtype=torch.int8).cuda(), torch.full((4, 1), 0.25).cuda()]
     expected, weight = from_integers(*parts), packed(Recipe(from_integers, is_by_rows=True), parts)
-    for each in (expected, weight):
-        secretly_shrinking(torch.ones(2, 8).cuda(), each.detach())
+    multiply(expected), (torch.compile(multiply, backend="fxpasses") if is_compiled else multiply)(weight)
     assert torch.equal(weight, expected)

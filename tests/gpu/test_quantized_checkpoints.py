@@ -72,6 +72,19 @@ def test_offload_takes_a_quantized_model_that_is_loaded_already(name, device_map
     assert 0 < uploaded_by(lambda: model(tokens())) <= stored
 
 
+@pytest.mark.parametrize("name", ["int8", "torchao_as_it_loads", "gptq"])
+@pytest.mark.parametrize("has_run", [False, True])
+@torch.no_grad()
+def test_offload_takes_quantized_weights_that_accelerate_has_offloaded(name, has_run, written):
+    load, stored = written(name)
+    wanted = load(device_map="cuda")(tokens()).logits
+    model = pytest.importorskip("accelerate").cpu_offload(load(device_map="cpu"), torch.device("cuda", 0))
+    assert not has_run or torch.equal(model(tokens()).logits, wanted)
+    before = allocated()
+    assert torch.equal(fxpasses.offload(model, stored * 2 // 3)(tokens()).logits, wanted)
+    assert 0 < uploaded_by(lambda: model(tokens())) <= stored and allocated() - before <= 0.75 * stored
+
+
 @pytest.mark.parametrize("name", ["nf4_as_it_loads", "int8", "gguf"])
 def test_lora_trains_on_it(name, written):
     peft, (load, stored) = pytest.importorskip("peft"), written(name)

@@ -48,3 +48,34 @@ def test_it_reads_an_upload_and_its_writes_arrive(kernel, writes, max_pinned_byt
     # An op's very first call shows whether it keeps its operands.
     assert sum(sum(counts.values()) for counts in report.reads_in_place.values()) <= 1
     assert not [each for each in report.weights if "cannot move" in each.reason]
+
+
+@torch.library.custom_op("unknown_kernels::multiply_integers", mutates_args=())
+def multiply_integers(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    weight.data[3].add_(1)
+    return x @ weight.float() / 64
+
+
+multiply_integers.register_fake(lambda x, weight: torch.empty_like(x))
+
+
+class Quantized(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randint(-9, 9, (WIDTH, WIDTH), dtype=torch.int8), False)
+
+    def forward(self, x):
+        return multiply_integers(x, self.weight)
+
+
+@pytest.mark.parametrize(
+    ("backend", "max_pinned_bytes"), [("fxpasses", None), ("fxpasses", 0), ("inductor", None)]
+)
+def test_a_compiled_graph_keeps_its_writes_to_a_quantized_matrix(backend, max_pinned_bytes):
+    model = torch.nn.Sequential(*(Quantized() for _ in range(6)))
+    resident, model = resident_and_offloaded(model, max_pinned_bytes=max_pinned_bytes)
+    x, compiled = torch.randn(2, WIDTH, device="cuda"), torch.compile(model, backend=backend, fullgraph=True)
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), resident(x), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), resident.state_dict(), rtol=0, atol=0)
+    assert backend == "inductor" or not fxpasses.placement(model).reads_in_place

@@ -67,7 +67,11 @@ class _Conversion:
         if isinstance(arrived, PackedWeight):
             like = self._function(torch.empty(0, dtype=arrived.dtype, device=arrived.device))
             return converted(arrived, like.device, like.dtype)
+        moves_itself = is_arriving and _moves_itself(arrived)
         result = self._function(arrived)
+        if moves_itself and result is not tensor:
+            # torch keeps the old object and takes only the data, which would leave the scales behind.
+            vars(tensor).update({name: each for name, each in vars(result).items() if torch.is_tensor(each)})
         if source and result is not tensor and is_ordinary(result):
             if self._may_have_to_leave(result):
                 copies.adopt_result(result, source)

@@ -131,16 +131,19 @@ class Offloader:
                     block.note_plain_alias()
 
     def _start_call(self, part: Part, args: Any, kwargs: Any) -> None:
-        if giving_way.has_much_to_give(self.budget, self.device) and not is_transforming():
-            tensors = (each for each in values_in(torch.Tensor, (args, kwargs)) if not each.is_nested)
-            input_bytes = sum(each.numel() * each.itemsize for each in tensors)
-            if isinstance(input_bytes, int):
-                transformers_cache.note_caches(kwargs.values())
-                giving_way.start_call(part, self.budget, self.device, input_bytes)
-                self.place_if_outdated()
-                torch_watching.start(self.budget, self.device)
-                if torch_watching.is_on() or torch_saved_tensors.has_run_out(self.budget):
-                    torch_saved_tensors.start(self.budget, self.device)
+        tensors = (each for each in values_in(torch.Tensor, (args, kwargs)) if not each.is_nested)
+        if is_transforming() or not isinstance(
+            nbytes := sum(each.numel() * each.itemsize for each in tensors), int
+        ):
+            return
+        if not giving_way.is_worth_following(part, self.budget, self.device, nbytes):
+            return giving_way.end_the_last_call(self.budget, self.device)
+        transformers_cache.note_caches(kwargs.values())
+        giving_way.start_call(part, self.budget, self.device, nbytes)
+        self.place_if_outdated()
+        torch_watching.start(self.budget, self.device)
+        if torch_watching.is_on() or torch_saved_tensors.has_run_out(self.budget):
+            torch_saved_tensors.start(self.budget, self.device)
 
     def after_call(self, module: nn.Module, *arguments: Any) -> None:
         self.budget.trace.leave_call(module)

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxpasses.devices import with_index
 from fxpasses.runtime import moves
 from fxpasses.runtime.block import Block, block_of
 from fxpasses.runtime.budget import Budget, Role
@@ -18,13 +19,14 @@ from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.cache.device_cache import cache_of
 from fxpasses.runtime.device import Device, device_of
 from fxpasses.runtime.planning.items import Home
-from fxpasses.runtime.torch_storages import has_storage
+from fxpasses.runtime.torch_storages import dense_bytes, has_storage, is_dense
 
 from .tensor import copies
 from .tensor.operands import values_in
 from .tensor.torch_identity import gain_class, is_offloaded, lose_class
 from .tensor.torch_subclasses import parts_of
 
+aten = torch.ops.aten
 # A quantizer holds a weight, a cast of it and some temporaries.
 _TENSORS_AT_ONCE = 4
 # What is no weight goes back to the GPU, as far as it takes one part in this many of the budget.
@@ -59,13 +61,40 @@ class Intake(TorchDispatchMode):
         return _get_current_dispatch_mode() is None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten._to_copy.default and (shared := self._shared(*args, **kwargs or {})) is not None:
+            return shared
         result = op(*args, **kwargs or {})
         # `torch.load` makes its tensors with `set_`.
-        is_set = getattr(op, "overloadpacket", None) is torch.ops.aten.set_
+        is_set = getattr(op, "overloadpacket", None) is aten.set_
         if is_set or _makes_new_tensors(op):
             for part in (part for each in values_in(torch.Tensor, result) for part in parts_of(each)):
                 if part.is_cuda and has_storage(part) and not device_of(part.device).is_locked_here:
                     self._take(part, is_set)
+        return result
+
+    def _shared(self, source: torch.Tensor, **options: Any) -> torch.Tensor | None:
+        """Past the limit on pinned memory, returns a reflink in place of the upload of a mapped file."""
+        is_plain = (
+            type(source) in (torch.Tensor, torch.nn.Parameter) and source.is_cpu and has_storage(source)
+        )
+        if not (is_plain and (gpu := options.get("device")) and gpu.type == "cuda" and is_dense(source)):
+            return None
+        layout = aten._to_copy.default(source, **options | {"device": torch.device("meta")})
+        is_alike = (layout.dtype, layout.stride()) == (source.dtype, source.stride())
+        device = device_of(gpu := with_index(gpu))
+        if not is_alike or source.is_conj() or source.is_neg() or device.is_locked_here:
+            return None
+        host, budget = device.runtime.host, self._budget_on(gpu)
+        if (
+            budget is None
+            or not host.is_full_for(source.nbytes)
+            or budget.nbytes < budget.limit - budget.shares.unused
+        ):
+            return None
+        with device.lock:
+            if (store := host.new_reflink(dense_bytes(source.detach()), gpu)) is None:
+                return None
+            self._taken[result := gain_class(Block.over(store, device, budget, Role.COPY, layout))] = None
         return result
 
     def _take(self, tensor: torch.Tensor, is_set: bool) -> None:

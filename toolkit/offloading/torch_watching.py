@@ -25,6 +25,7 @@ from fxpasses.runtime.streams import is_capturing
 
 from .tensor.operands import values_in
 from .tensor.torch_traced import is_transforming
+from .training import torch_saved_tensors
 
 # The allocator is looked at whenever the ops' results add up to this share of the GPU.
 _SHARE_TO_A_LOOK = 1 / 64
@@ -76,7 +77,8 @@ def is_on() -> bool:
 
 def is_needed(budget: Budget, device: Device) -> bool:
     room = cache_of(device).room
-    return room.may_need_more_than_ever or (bool(budget.shares.window) and room.may_run_out)
+    is_short_of_room = bool(budget.shares.window) or torch_saved_tensors.has_run_out(budget)
+    return room.may_need_more_than_ever or (is_short_of_room and room.may_run_out)
 
 
 def start(budget: Budget, device: Device) -> None:

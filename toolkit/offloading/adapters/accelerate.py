@@ -24,28 +24,24 @@ def _hooked(model: nn.Module) -> Iterator[tuple[nn.Module, list[Any]]]:
 
 
 def _absent_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor, Any]]:
-    """Yields the module, the name and the meta tensor of each, and the mapping that has its values."""
+    """Yields the module, the name and the meta tensor of each, and the hook that has its values."""
     for module, hooks in _hooked(model):
         for hook in (each for each in hooks if getattr(each, "weights_map", None) is not None):
             recurse = {"recurse": hook.place_submodules, "remove_duplicate": False}
             for name, tensor in [*module.named_parameters(**recurse), *module.named_buffers(**recurse)]:
                 if tensor.is_meta:
-                    yield module, name, tensor, hook.weights_map
+                    yield module, name, tensor, hook
 
 
 def bring_back_weights(model: nn.Module, park: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Gives each weight that a hook holds its values on the CPU. The hooks still work afterwards."""
-    absent = list(_absent_weights(model))
-    for _, name, tensor, _ in absent:
-        if type(tensor) not in (torch.Tensor, nn.Parameter):
-            raise ValueError(
-                f"accelerate has offloaded a {name} of the class {type(tensor).__name__}, which cannot be "
-                "taken from it. Load the model within fxpasses.offload_on_load()"
-            )
     # Tied weights are one meta tensor until the first call, and in RAM they share their values for good.
     made: dict[object, torch.Tensor] = {}
-    for module, name, old, values in absent:
-        stored = values[name]
+    for module, name, old, hook in list(_absent_weights(model)):
+        if type(old) not in (torch.Tensor, nn.Parameter):
+            _bring_back_quantized(module, name, hook)
+            continue
+        stored = hook.weights_map[name]
         keys = id(old), (StorageWeakRef(stored.untyped_storage()), *_layout(stored))
         if (new := made.get(keys[0], made.get(keys[1]))) is None:
             new = park(stored.detach().to("cpu", old.dtype))
@@ -53,6 +49,21 @@ def bring_back_weights(model: nn.Module, park: Callable[[torch.Tensor], torch.Te
         made |= dict.fromkeys(keys, new)
         path, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(path), attribute, new)
+
+
+def _bring_back_quantized(module: nn.Module, name: str, hook: Any) -> None:
+    """Has accelerate make the weight as it does for a call, and then sends that to the CPU."""
+    from accelerate.utils import set_module_tensor_to_device
+
+    values, (path, _, attribute) = hook.weights_map, name.rpartition(".")
+    # bitsandbytes keeps the scales of 8 bits under this name.
+    scales = name.removesuffix("weight") + "SCB"
+    statistics = values[scales] if values[name].dtype == torch.int8 and scales in values else None
+    set_module_tensor_to_device(module, name, hook.execution_device, values[name], fp16_statistics=statistics)
+    weight = getattr(owner := module.get_submodule(path), attribute)
+    moved = weight.to("cpu")
+    is_ready = attribute in owner._buffers or isinstance(moved, nn.Parameter)
+    setattr(owner, attribute, moved if is_ready else nn.Parameter(moved, weight.requires_grad))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -99,6 +99,10 @@ class OpFacts:
         # Batch norm writes only vectors. Its input is a weight where convolutions are standardized.
         self.only_reads_matrices = op.namespace == "aten" and "batch_norm" in name
         self.access = listed or (ONCE if is_once else PART if is_trusted else UNKNOWN)
+        # Its schema may not tell of a write to a matrix.
+        self.may_write_in_secret = self.access == UNKNOWN and not (
+            self.may_choose_rows or self.only_reads_matrices
+        )
         # Of an unknown one: whether it may hold an operand after its call. None until a call has shown that.
         self.keeps_operands = True if _HOLDS_OPERANDS.search(op.namespace) else None
         self.could_keep_operands = True

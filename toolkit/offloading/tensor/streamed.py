@@ -19,6 +19,7 @@ from .torch_identity import plain_alias
 # A group's keys take about this share of the GPU.
 _GROUP_SHARE = 1 / 64
 _VIEWS = ("__getitem__", "transpose", "permute", "unsqueeze", "expand", "narrow", "view")
+_UPDATES = {f"__i{each}__" for each in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
 # These need the tensor itself, or only its layout.
 _IN_PLACE = (
     "__get__",
@@ -48,9 +49,7 @@ class Streamed(torch.Tensor):
             return super().__torch_function__(function, types, args, kwargs)
         if function is scaled_dot_product_attention and _can_go_by_heads(args, kwargs):
             return _by_heads(*map_values(Streamed, plain_alias, args), **kwargs)
-        is_a_write = (
-            (name.endswith("_") and not name.endswith("__")) or name.startswith("__i") or "out" in kwargs
-        )
+        is_a_write = (name.endswith("_") and not name.endswith("__")) or name in _UPDATES or "out" in kwargs
         read = plain_alias if name in _VIEWS or name in _IN_PLACE or is_a_write else _uploaded
         result = function(*map_values(Streamed, read, args), **map_values(Streamed, read, kwargs))
         return streamed(result) if name in _VIEWS and host_tensors.is_on_the_host(result) else result

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._guards import CompileContext, TracingContext
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxpasses.runtime import torch_structs
@@ -43,6 +44,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     is_known = is_offloaded(tensor) or any(rule(tensor) for rule in CLASS_RULES)
     is_strided = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     return is_known and is_strided and tensor.is_leaf
+
+
+def suits_foreach(tensor: torch.Tensor) -> bool:
+    """Whether torch's optimizers choose their `foreach` kernels for a tensor of its class."""
+    return type(tensor) in _foreach_supported_types
 
 
 def tracking_versions() -> Any:
@@ -106,8 +112,7 @@ def lose_class(tensor: Any) -> None:
         torch_structs.set_python_dispatch(tensor, False)
         tensor.__class__ = plain_class_of(tensor)
         forget_plain(tensor)
-        for name in OWN_ATTRIBUTES:
-            vars(tensor).pop(name, None)
+        vars(tensor).pop("_is_param", None)
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:

@@ -19,7 +19,6 @@ from torch._dynamo.exc import Unsupported
 
 from fxpasses.analysis.dialect import FetchRows
 from fxpasses.analysis.dialect.experts import GROUPED_MATMULS, chosen_read, rows_of
-from fxpasses.analysis.dialect.weights import UNKNOWN
 from fxpasses.runtime import torch_structs
 from fxpasses.runtime.block import block_of
 from fxpasses.runtime.streams import is_capturing
@@ -336,12 +335,10 @@ def _dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if facts.is_view and isinstance(args[0], PackedWeight):
         return _view(op, args, kwargs)
     targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(op)]
-    changing = values_in(PackedWeight, targets)
+    # A write to an expansion would be lost.
+    changing = weights if facts.may_write_in_secret else values_in(PackedWeight, targets)
     if changing and torch_traced.is_tracing():
-        raise Unsupported("a graph cannot write to a weight that is kept packed")
-    if facts.access == UNKNOWN and not (facts.may_choose_rows or facts.only_reads_matrices):
-        # It may write whatever its schema says, and a write to an expansion would be lost.
-        changing = weights
+        raise Unsupported(f"{facts.name} may write to a weight that is kept packed, which a graph cannot do")
     if not torch_traced.is_tracing() and (
         changing := changing or [w for w in weights if not w._packing.recipe]
     ):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from fxpasses.analysis.dialect import Fetch, HostGradient, NoteWrite, ParkGradient, Store
 from fxpasses.analysis.dialect.op import library
-from fxpasses.analysis.dialect.weights import PART, REPEATED, UNKNOWN
+from fxpasses.analysis.dialect.weights import PART, REPEATED, UNKNOWN, WATCHED
 from fxpasses.passes.gather_experts import is_left_to_tracing
 from fxpasses.runtime.torch_storages import is_in_backward
 
@@ -103,9 +103,9 @@ def run(
     def fetch(tensor: Any) -> torch.Tensor:
         if id(tensor) not in uploads:
             how = PART if any(tensor is each for each in written) else access
-            # The compiler itself takes the schema's word, and nothing updates a quantized weight in passing.
+            # It is most likely a matmul, which would be slow in place.
             if how == UNKNOWN and facts.keeps_operands is not True and _is_quantized(tensor):
-                how = REPEATED
+                how = WATCHED
             source, take_view = vars(tensor).get(_VIEW_OF, (tensor.plain, _itself))
             uploads[id(tensor)] = take_view(
                 Fetch.op(source, how, is_in_backward(), after, tensor.can_be_captured)

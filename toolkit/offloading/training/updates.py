@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from fxpasses.offloading.tensor import copies
 from fxpasses.offloading.tensor.operands import values_in
-from fxpasses.offloading.tensor.torch_identity import gain_class, is_offloaded, is_ordinary
+from fxpasses.offloading.tensor.torch_identity import gain_class, is_offloaded, is_ordinary, suits_foreach
 from fxpasses.offloading.tensor.torch_subclasses import parts_of
 from fxpasses.runtime import access, moves
 from fxpasses.runtime.block import Block, block_of, lent
@@ -99,6 +99,9 @@ def step(optimizer: Optimizer, rule: Rule) -> None:
     _make_room([each for _, parameters in groups for each in parameters], optimizer, rule)
     stand_in = stand_in_for(optimizer)
     for group, parameters in groups:
+        if group.get("foreach", False) is None and not all(map(suits_foreach, parameters)):
+            # One parameter of another class gives its whole group torch's loop, which rounds differently.
+            group = {**group, "foreach": False}
         is_divisible = any(map(managed_block, parameters)) and _is_divisible(parameters, optimizer)
         for budget, run in itertools.groupby(parameters, _budget_of if is_divisible else lambda each: None):
             some = list(run)
