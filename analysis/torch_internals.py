@@ -47,6 +47,13 @@ def stock_waits_for_each_download() -> bool:
     return hasattr(PythonWrapperCodegen, "sync_d2h_copy")
 
 
+def draws_by_position() -> bool:
+    """Whether each of Inductor's random numbers depends only on its seed and its position, as by default."""
+    from torch._inductor import config
+
+    return not any(getattr(config, name, False) for name in ("use_rand4x", "align_random_eager"))
+
+
 def size_hint(size: int | torch.SymInt) -> int:
     """The example size, for estimates only. It adds no guard, and guesses a data-dependent size."""
     if isinstance(size, int):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from fxpasses.analysis.chunks.axes import ATTENTIONS, MATMULS, RESHAPES, SIZED, Axis, packet_of
-from fxpasses.analysis.chunks.program import Call, TensorType, mapped
+from fxpasses.analysis.chunks.program import GENERATOR, RANDOM, WITH_A_GENERATOR, Call, TensorType, mapped
 from fxpasses.analysis.chunks.schedule import Loop, Schedule
 from fxpasses.analysis.dialect import Fetch
 from fxpasses.analysis.graph.effects import Effect
 
-from . import access, host_tensors, unknown_reads
+from . import access, host_tensors, random_rows, unknown_reads
 from .block import block_of
 from .cache import giving_way
 from .device import Device
@@ -276,14 +276,28 @@ def _called(call: Call, operands: Sequence[Any], op: Any = None) -> Any:
     args, kwargs = mapped(
         (call.args, call.kwargs), lambda each: next(remaining) if isinstance(each, Call) else each
     )
-    # Inductor makes a copy where a view's operand has other strides than it was traced with.
-    return (op or (aten.reshape.default if call.op is aten.view.default else call.op))(*args, **kwargs)
+    if GENERATOR in kwargs:
+        return getattr(torch.ops.higher_order, WITH_A_GENERATOR)(call.op, *args, **kwargs)
+    return (op or _as_inductor_runs_it(call.op))(*args, **kwargs)
+
+
+@functools.cache
+def _as_inductor_runs_it(op: Any) -> Callable[..., Any]:
+    others: dict[str, Callable[..., Any]] = {
+        # It makes a copy where the operand has other strides than it was traced with.
+        "aten.view.default": aten.reshape.default,
+        "prims.inductor_seeds.default": random_rows.new_seeds,
+        "prims.inductor_random.default": lambda *args, **unused: random_rows.drawn(*args),
+    }
+    return others.get(str(op), op)
 
 
 def _on_a_chunk(call: Call, operands: list[Any], axis: Axis | None, start: int, stop: int) -> Any:
     packet = packet_of(call)
     if axis is None or call.op is operator.getitem:
         return _called(call, operands)
+    if call.op.name() == RANDOM:
+        return random_rows.drawn_rows(call.type.shape, operands[0], call.args[2], axis, range(start, stop))
     if packet in RESHAPES or packet in SIZED:
         shape = list(call.type.shape)
         shape[axis.dim] = shape[axis.dim] // axis.row_count * (stop - start)

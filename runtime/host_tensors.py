@@ -20,6 +20,8 @@ _RECORD = "_fxpasses_host_record"
 TOKENS, _TOKENS_FOR_EACH_SPARE, _LEAST_SPARE = 2, 8, 256
 # Shorter runs are gathered by a kernel.
 _LEAST_RUN_BYTES = 2**18
+# By their size. These compare bit for bit, as floats do not.
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(eq=False)
@@ -116,6 +118,24 @@ def in_place_of(old: torch.Tensor, new: torch.Tensor, device: Device) -> torch.T
     if layout.shape == new.shape and not tensor_count(storage):
         return view_of(storage, layout, 0, new.device).copy_(new)
     return new if (moved := as_a_cache(new, device)) is None else moved
+
+
+def reordered(old: torch.Tensor, order: torch.Tensor, device: Device) -> torch.Tensor:
+    """Returns `old[order]` in host memory, which is the old cache's if the caller has let go of that.
+
+    Beams share all but their last tokens, so each head is written only from the first token that changes.
+    """
+    cache, order = _alone(old), order.to(old.device)
+    del old
+    if order.shape != cache.shape[:1] or tensor_count(storage_of(cache)) > 1:
+        new = cache.index_select(0, order)
+        return new if (moved := as_a_cache(new, device)) is None else moved
+    for head in cache.view(_WORDS[cache.itemsize]).unbind(1):
+        before = on_the_gpu(head)
+        after = before.index_select(0, order)
+        first = min(after.ne(before).any((0, 2)).nonzero()[:1, 0].tolist(), default=head.shape[1])
+        head[:, first:].copy_(after[:, first:])
+    return cache
 
 
 def cropped(old: torch.Tensor, length: int) -> torch.Tensor:

@@ -118,7 +118,9 @@ class _Chooser:
         elif (share_of_the_room := self._share_of_the_room(peak, device, inputs, key)) > _SHARE_THAT_FITS:
             found = self._by_rows(key, peak, _weight_bytes(device))
         found = found or self._by_heads(key, inputs)
-        if device.driver.is_capturing():
+        if device.driver.is_capturing() or (
+            ways.program.needs_triton and not device.driver.can_launch_triton()
+        ):
             return self._compiled(inputs)
         if found is None and share_of_the_room > _SHARE_THAT_MAY_NOT_FIT and self._can_be_repeated:
             with suppress(torch.OutOfMemoryError):

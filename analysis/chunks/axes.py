@@ -9,7 +9,7 @@ import torch
 
 from fxpasses.analysis.graph.effects import Effect
 
-from .program import Call
+from .program import RANDOM, Call
 
 aten, prims = torch.ops.aten, torch.ops.prims
 # For each operand, its dimension that has the rows. None for one that every chunk needs whole.
@@ -101,7 +101,7 @@ def _of_one_result(call: Call, whole: Cut) -> Cut:
 def _starting(call: Call, row_counts: Collection[int]) -> Cut | None:
     shape = call.first_type.shape
     axes = [Axis(dim, size) for dim, size in enumerate(shape) if size in row_counts]
-    if packet_of(call) in MATMULS:
+    if packet_of(call) in MATMULS or (shape and call.op.name() == RANDOM):
         axes += [Axis(0, count, shape[0] // count) for count in row_counts if not shape[0] % count]
     return next(filter(None, (_along(call, axis) for axis in axes)), None)
 
@@ -281,6 +281,7 @@ def _scattered_into_a_row(call: Call, dim: int) -> Dims | None:
 
 
 _OTHER_RULES: dict[str, Callable[[Call, int], Dims | None]] = {
+    RANDOM: _broadcast,
     "aten::permute": _permuted,
     "aten::embedding": _looked_up,
     "fxpasses::fetch_rows": _looked_up,

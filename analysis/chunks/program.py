@@ -22,16 +22,26 @@ from fxpasses.analysis.dialect import (
 )
 from fxpasses.analysis.graph.aliases import viewed_by
 from fxpasses.analysis.graph.effects import Effect, effect_of, written_by
-from fxpasses.analysis.graph.nodes import argument, gpus_of, is_a_number, op_name, tensors_of, value_of
+from fxpasses.analysis.graph.nodes import gpus_of, is_a_number, op_name, tensors_of, value_of
 from fxpasses.analysis.graph.transfers import transfer_at
 from fxpasses.analysis.graph.user_streams import uses_streams
-from fxpasses.analysis.torch_internals import OpOverload, device_of, expression_of, size_hint, tree_leaves
+from fxpasses.analysis.torch_internals import (
+    OpOverload,
+    device_of,
+    draws_by_position,
+    expression_of,
+    size_hint,
+    tree_leaves,
+)
 
 _OUR_OPS = {
     each.op for each in (Fetch, FetchChosen, FetchRows, MultiplyExperts, NoteWrite, ParkGradient, Store)
 }
 _MOST_CONSTANT_BYTES = 2**20
 _GETITEM = "getitem"
+# In a checkpoint, torch runs each random op through this one, with a generator as that keyword.
+WITH_A_GENERATOR, GENERATOR = "graphsafe_run_with_rng_state", "rng_state"
+RANDOM = "prims::inductor_random"
 Sizes = dict[sympy.Basic, int]
 
 
@@ -119,6 +129,10 @@ class Program:
     def is_pure(self) -> bool:
         """Whether it writes to nothing, and draws no random number."""
         return all(each.effect is Effect.NONE for each in self._calls)
+
+    @functools.cached_property
+    def needs_triton(self) -> bool:
+        return any(each.op == "prims.inductor_random.default" for each in self._calls)
 
     def size_reader(self) -> Callable[[Sequence[Any]], tuple[int, ...]]:
         """Returns a function that gives the sizes of a call's inputs, in the order of `size_sources`."""
@@ -229,7 +243,10 @@ def _why_it_cannot_run(node: fx.Node) -> str:
         or _is_a_size(node)
     ):
         return ""
-    if name.startswith(("prims::inductor_rand", "prims::inductor_seed", "prims::inductor_lookup")):
+    if name == WITH_A_GENERATOR and isinstance(node.args[0], OpOverload):
+        return ""
+    is_ours_to_draw = name == RANDOM and draws_by_position() and bool(gpus_of(node))
+    if name.startswith("prims::inductor_rand") and not is_ours_to_draw:
         return "only Inductor's own kernels can draw its random numbers"
     if transfer_at(node) or name.startswith("fxpasses::"):
         return "the graph has copies or checks of its own"
@@ -281,16 +298,16 @@ def _call_for(node: fx.Node, made: dict[fx.Node, Any]) -> Call:
         args = (*args[:3], None, *args[4:])  # its `after` only holds Inductor back
     if node.op != "call_function":
         return Call(node.name, None, args if node.op == "output" else (), {}, kind)
-    effect = Effect.MUTATES if written_by(node) else effect_of(node)
-    if op_name(node).startswith("aten::_scaled_dot_product") and not _has_dropout(node):
+    op, effect = node.target, Effect.MUTATES if written_by(node) else effect_of(node)
+    if op_name(node) == WITH_A_GENERATOR:
+        op, args, effect = args[0], args[1:], Effect.ORDERED
+    if str(op).startswith("aten._scaled_dot_product") and not Call("", op, args, kwargs, kind).argument(
+        "dropout_p"
+    ):
         effect = Effect.NONE
-    name = _GETITEM if node.target is operator.getitem else str(node.target)
+        kwargs.pop(GENERATOR, None)
+    name = _GETITEM if op is operator.getitem else str(op)
     return Call(node.name, name, args, kwargs, kind, viewed_by(node) is not None, effect)
-
-
-def _has_dropout(attention: Any) -> bool:
-    names = [each.name for each in attention.target._schema.arguments]
-    return "dropout_p" in names and bool(argument(attention, names.index("dropout_p"), "dropout_p"))
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from fxpasses.analysis.chunks.schedule import Loop, Schedule
 from fxpasses.passes import ChunkActivations
 from fxpasses.runtime.chunks import Run
 from fxpasses.runtime.device import device_of
+from fxpasses.runtime.other_ways import _Chooser
 from fxpasses.testing import capture, op_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("own_runtime")]
@@ -87,7 +88,10 @@ def test_a_captured_graph_keeps_its_values(name, batch, chunks):
 @pytest.mark.parametrize(
     ("program", "reason"),
     [
-        (lambda x, up, down: F.dropout(x @ up) @ down, "random numbers"),
+        (
+            lambda x, up, down: (x @ up * torch.randint(2, (ROWS, WIDE), device="cuda")) @ down,
+            "random numbers",
+        ),
         (lambda x, up, down: (x @ up).sin(), "no stretch"),
         (lambda x, up, down: (x @ up).flatten().cumsum(0).sum(), "no stretch"),
         (lambda x, up, down: mlp(x, up, down).cpu(), "copies"),
@@ -106,8 +110,6 @@ def test_a_graph_that_fits_is_left_alone():
 
 @pytest.mark.parametrize("name", ["mlp", "causal", "masked"])
 def test_one_compile_serves_every_length_forward_and_backward(name, chunks):
-    if name != "mlp" and torch.__version__ < "2.16":
-        pytest.skip("this torch runs checkpointed attention through a higher-order op")
     torch.compiler.reset()
     options = {"fxpasses.max_activation_bytes": 2**17, "fxpasses.pipeline": ChunkActivations()}
     program = functools.partial(checkpoint, PROGRAMS[name], use_reentrant=False) if name != "mlp" else mlp
@@ -125,6 +127,39 @@ def test_one_compile_serves_every_length_forward_and_backward(name, chunks):
             (results[0], gradients[0]), (results[1], gradients[1]), rtol=1e-2, atol=2e-3
         )
         assert bool(chunks) == (rows > ROWS)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_dropout_and_noise_are_stocks_whichever_direction_runs_in_chunks(
+    is_checkpointed, chunks, monkeypatch
+):
+    def noisy(x, up, down):
+        x = x + (x @ up.repeat(1, 8)).detach().amax(2, keepdim=True)  # not saved, so chunks pay in forward
+        hidden = F.dropout((x + torch.randn(x.shape, device="cuda")) @ up, 0.3)
+        return (F.dropout(hidden.flatten(0, 1).sin(), 0.5) @ down).tanh()
+
+    def step(chunked):
+        """Runs only these directions in chunks."""
+        inputs, found = inputs_for(2, requires_grad=True), []
+        for direction in ("forward", "backward"):
+            chunks.clear()
+            with monkeypatch.context() as patch:
+                direction in chunked or patch.setattr(_Chooser, "_share_of_the_room", lambda *args: 0)
+                found += torch.autograd.grad(found[0].sum(), inputs) if found else [compiled(*inputs)]
+            assert bool(chunks) == (direction in chunked)
+        return found, torch.rand(2, device="cuda")
+
+    program, steps = (
+        functools.partial(checkpoint, noisy, use_reentrant=False) if is_checkpointed else noisy,
+        [],
+    )
+    options = {"fxpasses.max_activation_bytes": 2**17, "fxpasses.pipeline": ChunkActivations()}
+    for chunked in ([], ["forward"], ["backward"]):
+        # A checkpoint's generators belong to its graph, and manual_seed does not reach them.
+        torch.compiler.reset()
+        compiled = torch.compile(program, backend="fxpasses", options=options)
+        steps.append(step(chunked))
+        torch.testing.assert_close(steps[-1], steps[0], rtol=1e-3, atol=1e-3)
 
 
 def test_it_runs_alone_in_inductors_hook_and_from_the_cache(chunks):

@@ -109,6 +109,21 @@ def test_a_token_sends_the_cache_up_once_and_only_its_own_entries_down(is_compil
 
 
 @torch.no_grad()
+def test_beams_write_down_only_the_tokens_in_which_they_differ():
+    resident, model = models()
+    ids = torch.cat([prompts().repeat(3, 8), prompts(3)[:, :2]], 1)
+    wanted, cache, order = resident(ids).cache, model(ids).cache, torch.tensor([2, 0, 0]).cuda()
+    run_out_of_room(), torch.cuda.synchronize()
+    before = fxpasses.testing.link_bytes()[1]
+    cache.reorder_cache(order), wanted.reorder_cache(order), torch.cuda.synchronize()
+    size = sum(each.keys.nbytes + each.values.nbytes for each in cache.layers)
+    assert fxpasses.testing.link_bytes()[1] - before <= 5 * size // cache.get_seq_length()
+    for ours, theirs in zip(cache.layers, wanted.layers, strict=True):
+        assert is_on_the_host(ours.keys) and torch.equal(ours.keys, theirs.keys)
+        assert torch.equal(ours.values, theirs.values)
+
+
+@torch.no_grad()
 def test_keys_that_the_program_holds_keep_their_values():
     model, token = models()[1], prompts()[:, :1]
     cache = model(prompts()).cache
@@ -117,6 +132,9 @@ def test_keys_that_the_program_holds_keep_their_values():
     values = held.clone()
     for each in (cache, twin):
         each.crop(-3), model(token, cache=each), each.reorder_cache(token[0] * 0)
+    last, values_of_the_last = cache.layers[0].keys, cache.layers[0].keys.clone()
+    cache.reorder_cache(token[0] * 0)
+    assert cache.layers[0].keys.data_ptr() != last.data_ptr() and torch.equal(last, values_of_the_last)
     assert torch.equal(held, values) and torch.equal(cache.layers[1].keys, twin.layers[1].keys)
 
 

@@ -36,11 +36,8 @@ def watch() -> None:
     wrap(_MODULE, "DynamicLayer.update", _append)
     wrap(_MODULE, "DynamicLayer.crop", _crop)
     wrap(_MODULE, "StaticLayer.lazy_initialization", _make_static_tensors)
-    for path in (
-        "CacheLayerMixin.reorder_cache",
-        "DynamicLayer.batch_repeat_interleave",
-        "DynamicLayer.batch_select_indices",
-    ):
+    wrap(_MODULE, "CacheLayerMixin.reorder_cache", _reorder)
+    for path in ("DynamicLayer.batch_repeat_interleave", "DynamicLayer.batch_select_indices"):
         wrap(_MODULE, path, _choose_sequences)
     giving_way.LAST_RESORTS["attention caches"] = _give
 
@@ -141,6 +138,18 @@ def _names_on_the_host(layer: Any) -> list[str]:
     if torch.compiler.is_compiling() or not host_tensors.alive:
         return []
     return [name for name in _NAMES if is_on_the_host(getattr(layer, name))]
+
+
+def _reorder(reorder: Any, layer: Any, beam_idx: torch.Tensor) -> None:
+    if not (names := _names_on_the_host(layer)):
+        return reorder(layer, beam_idx)
+    for name in _NAMES:
+        device = device_of(getattr(layer, name).device)
+        if name in names:
+            giving_way.make_room(3 * getattr(layer, name)[:, 0].nbytes, device)
+            setattr(layer, name, host_tensors.reordered(vars(layer).pop(name), beam_idx, device))
+        else:
+            setattr(layer, name, getattr(layer, name).index_select(0, beam_idx.to(device.torch_device)))
 
 
 def _choose_sequences(choose: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
