@@ -4,6 +4,7 @@ The timing card has no values, so the two are apart:
 
     fxpasses simulate --time --card rtx4090 -m benchmarks.speculation 32b 32b-compressed 7b
     fxpasses simulate -m benchmarks.speculation acceptance 0.4 prose code sampling
+    fxpasses simulate -m benchmarks.speculation missing-bits
 """
 
 import functools
@@ -18,6 +19,7 @@ import torch
 import transformers
 
 import fxpasses
+from fxpasses.runtime import low_bit
 from fxpasses.runtime.planning.drafts import Acceptance, Shape
 from fxpasses.speculation import generating
 
@@ -29,6 +31,7 @@ SUBSPECS_TREE, SUBSPECS_TOKENS = Shape(6, 48), 29
 # As `Acceptance` counts them. It is the mean of what `acceptance 0.25 prose code` finds, in 4 bits.
 OUR_MISSES = 0.87
 BYTES_TARGET, TOKENS = 1 / 6, 48
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = {
     "prose": ("Explain why the sky is blue.", {}),
     "code": ("Write a Python function that sorts a list by insertion.", {}),
@@ -79,10 +82,9 @@ def speed(make: Callable[[], Any], gigabytes: float | None, target: float, **opt
 
 def acceptance(share: float, kinds: list[str]) -> bool:
     """SmolLM2-135M-Instruct in float32, with this share of its bytes. The prompt's pass counts too."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    assistant = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(GPU)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+    assistant = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16).to(GPU)
     fxpasses.offload(model, int(shapes.weight_bytes(model) * share))
     rounds, note, shares = [], Acceptance.note, []
 
@@ -120,6 +122,29 @@ def acceptance(share: float, kinds: list[str]) -> bool:
     return max(shares) <= BYTES_TARGET
 
 
+def _rank(values: torch.Tensor) -> torch.Tensor:
+    """Numbers the bfloat16 values in their order."""
+    bits = values.bfloat16().view(torch.int16).int()
+    return torch.where(bits < 0, -(bits & 0x7FFF) - 1, bits)
+
+
+@torch.no_grad()
+def missing_bits() -> None:
+    """Measures a lossless code that sends each weight's place among the values that its 4-bit copy allows."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16)
+    count, fixed, ideal = 0, 0.0, 0.0
+    for weight in (each.to(GPU) for each in model.model.layers.parameters() if each.dim() == 2):
+        scales = low_bit._rounded(lost := weight.float())[1]
+        step = scales[..., 0].T.float().repeat_interleave(low_bit._GROUP, 1)
+        copy = weight - lost
+        choices = _rank(copy + step / 2) - _rank(copy - step / 2) + 1
+        spacing = torch.ldexp(torch.ones_like(step), weight.float().frexp().exponent - 8)
+        count += weight.numel()
+        fixed += float(choices.log2().ceil().sum())
+        ideal += float((step / spacing).log2().clamp(min=0).sum())
+    print(f"{fixed / count:.1f} bits a weight in whole bits, and {ideal / count:.1f} by an entropy coder")
+
+
 RUNS: dict[str, Callable[[], bool]] = {
     "32b": functools.partial(speed, shapes.qwen_2_32b, None, 13),
     "32b-compressed": functools.partial(speed, shapes.qwen_2_32b, None, 13, compress=True),
@@ -129,4 +154,6 @@ RUNS: dict[str, Callable[[], bool]] = {
 if __name__ == "__main__":
     if sys.argv[1:2] == ["acceptance"]:
         sys.exit(not acceptance(float(sys.argv[2]), sys.argv[3:]))
+    if sys.argv[1:] == ["missing-bits"]:
+        sys.exit(missing_bits())
     sys.exit(run_named(RUNS, "speculation", __doc__))
