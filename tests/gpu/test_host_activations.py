@@ -12,6 +12,7 @@ import fxpasses
 from fxpasses.offloading import torch_watching
 from fxpasses.offloading.adapters import transformers_cache
 from fxpasses.offloading.training import torch_saved_tensors
+from fxpasses.runtime import host_tensors
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.device import device_of
 from fxpasses.runtime.host_tensors import is_on_the_host
@@ -136,6 +137,23 @@ def test_keys_that_the_program_holds_keep_their_values():
     cache.reorder_cache(token[0] * 0)
     assert cache.layers[0].keys.data_ptr() != last.data_ptr() and torch.equal(last, values_of_the_last)
     assert torch.equal(held, values) and torch.equal(cache.layers[1].keys, twin.layers[1].keys)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_through_any_view_of_the_keys_that_attention_gets_reaches_the_cache(mode):
+    with mode():
+        caches = [each(prompts()).cache for each in models()]
+        run_out_of_room()
+        caches[0].layers[0].keys = host_tensors.on_the_gpu(caches[0].layers[0].keys)
+        for cache in caches:
+            keys, _ = cache.update(*torch.ones(2, 1, 2, 1, 16, device="cuda"), 0)
+            (
+                keys.detach().select(1, 0).mul_(2),
+                keys.unbind(1)[1].mT.add_(1),
+                torch.nn.functional.relu(keys, True),
+            )
+        assert is_on_the_host(keys) and torch.equal(caches[0].layers[0].keys, caches[1].layers[0].keys)
+        assert uploaded_by(lambda: keys[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2)) == keys.nbytes
 
 
 def test_a_strided_slice_sends_its_own_bytes():

@@ -9,7 +9,7 @@ from fxpasses.runtime.planning.drafts import Shape
 
 from .chance import Chance
 from .drafting import as_a_draft
-from .rounds import Drafts
+from .rounds import Drafts, cache_keyword
 
 
 class Chains:
@@ -17,7 +17,8 @@ class Chains:
 
     def __init__(self, model: Any, arguments: dict[str, Any], copies: LowBitCopies, chance: Chance) -> None:
         """The `arguments` are those of the model's call on the prompt."""
-        self._model, self._cache, self._copies = model, arguments["cache"], copies
+        self._keyword = cache_keyword(arguments)
+        self._model, self._cache, self._copies = model, arguments[self._keyword], copies
         self._mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         self._prompt_length = self._cache.get_seq_length()
         self._last_position = None if positions is None else positions[..., -1:]
@@ -28,14 +29,12 @@ class Chains:
 
     def _logits(self, ids: torch.Tensor) -> torch.Tensor:
         added, count = self._cache.get_seq_length() - self._prompt_length, ids.shape[1]
-        options = {}
+        options = {self._keyword: self._cache}
         if self._mask is not None:
             options["attention_mask"] = torch.cat([self._mask, self._mask.new_ones(1, added + count)], 1)
         if self._last_position is not None:
             options["position_ids"] = self._last_position + 1 + added + torch.arange(count, device=ids.device)
-        return self._model(
-            input_ids=ids, cache=self._cache, use_cache=True, return_dict=True, **options
-        ).logits[0]
+        return self._model(input_ids=ids, use_cache=True, return_dict=True, **options).logits[0]
 
     def draft(self, last_token: int, shape: Shape) -> Drafts:
         ids = [torch.tensor([[last_token]], device=self._model.device)]

@@ -25,10 +25,17 @@ from fxpasses.runtime.planning.drafts import Acceptance, Bits, Costs, Shape, sha
 from .chains import Chains
 from .chance import Chance
 from .drafting import SLICES, head_in_slices, is_sliced, matrices_of
-from .rounds import Rounds
+from .rounds import Rounds, cache_keyword
 from .trees import Trees
 
-_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+_KNOWN_ARGUMENTS = {
+    "attention_mask",
+    "position_ids",
+    "cache",
+    "past_key_values",
+    "use_cache",
+    "logits_to_keep",
+}
 # Of what a token sends, the linear layers must be this much.
 _LEAST_SHARE = 0.9
 # Making the copies takes a pass of its own.
@@ -69,7 +76,7 @@ def speculate(
                 output = _Output(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
                 if not output.add(model._prefill(input_ids, generation_config, model_kwargs).logits[0, -1]):
                     _Speculation(model, model_kwargs, matrices, copies, output).run()
-                return output.finished(model_kwargs["cache"])
+                return output.finished(model_kwargs)
     log.info("decoding plainly, since %s", reason or "another thread is speculating")
     return model._sample(
         input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **model_kwargs
@@ -90,7 +97,7 @@ def _refuse_what_cannot_be_done(model: Any, config: Any) -> None:
 
 
 def _why_plainly(model: Any, input_ids: torch.Tensor, tokens_left: int, arguments: dict[str, Any]) -> str:
-    cache, rope = arguments.get("cache"), str(getattr(model.config, "rope_parameters", ""))
+    cache, rope = arguments.get(cache_keyword(arguments)), str(getattr(model.config, "rope_parameters", ""))
     is_dynamic = type(cache) is DynamicCache and not cache.offloading and arguments.get("use_cache")
     others = [name for name, each in arguments.items() if each is not None and name not in _KNOWN_ARGUMENTS]
     reasons = {
@@ -101,6 +108,7 @@ def _why_plainly(model: Any, input_ids: torch.Tensor, tokens_left: int, argument
         "its cache cannot take tokens back": not is_dynamic
         or any(type(each) not in (DynamicLayer, DynamicSlidingWindowLayer) for each in cache.layers),  # type: ignore[union-attr]
         "its positions' embedding depends on the longest": "'dynamic'" in rope or "'longrope'" in rope,
+        "this release of transformers is too old": not hasattr(DynamicCache, "activate_past_recording"),
         "it is in training mode": model.training,
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
@@ -148,13 +156,8 @@ class _Output:
     """Chooses each token as `generate` does, and keeps what that returns."""
 
     def __init__(self, ids: torch.Tensor, processor: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        self.ids, self._processor, self._criteria, self.config, self._streamer = (
-            ids,
-            processor,
-            criteria,
-            config,
-            streamer,
-        )
+        self.ids, self.config = ids, config
+        self._processor, self._criteria, self._streamer = processor, criteria, streamer
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.last_token, self.chance = 0, Chance(config, ids.device)
@@ -175,12 +178,11 @@ class _Output:
             self._streamer.put(token.cpu())
         return bool(self._criteria(self.ids, self._scores).all()) or self.tokens_left <= 0
 
-    def finished(self, cache: Any) -> Any:
+    def finished(self, arguments: dict[str, Any]) -> Any:
         if self._streamer is not None:
             self._streamer.end()
-        whole = GenerateDecoderOnlyOutput(
-            sequences=cast(Any, self.ids), scores=self._scores, logits=self._logits, cache=cache
-        )  # type: ignore[arg-type]
+        cache = {(keyword := cache_keyword(arguments)): arguments[keyword]}
+        whole = GenerateDecoderOnlyOutput(cast(Any, self.ids), self._scores, self._logits, **cache)
         return whole if self.config.return_dict_in_generate else self.ids
 
 
@@ -195,13 +197,8 @@ class _Speculation:
         copies: LowBitCopies,
         output: _Output,
     ) -> None:
-        self._model, self._arguments, self._matrices, self._copies, self._output = (
-            model,
-            arguments,
-            matrices,
-            copies,
-            output,
-        )
+        self._model, self._arguments, self._cache = model, arguments, arguments[cache_keyword(arguments)]
+        self._matrices, self._copies, self._output = matrices, copies, output
         self._acceptance = Acceptance()
         # None while there are no copies to draft with.
         self._costs: Costs | None = None
@@ -219,8 +216,7 @@ class _Speculation:
         """A long prompt's cache may have left no room for the copies."""
         model, output, copies = self._model, self._output, self._copies
         is_on_the_gpu = not any(
-            is_on_the_host(each.keys) or is_on_the_host(each.values)
-            for each in self._arguments["cache"].layers
+            is_on_the_host(each.keys) or is_on_the_host(each.values) for each in self._cache.layers
         )
         trees = None
         if is_on_the_gpu and self._may_take_a_tree():
@@ -248,9 +244,7 @@ class _Speculation:
     def _may_take_a_tree(self) -> bool:
         config, positions = self._model.config, self._arguments.get("position_ids")
         is_local = getattr(config, "alibi", False) or getattr(config, "window_size", None)
-        are_all_full = all(
-            type(each) is DynamicLayer and each.is_initialized for each in self._arguments["cache"].layers
-        )
+        are_all_full = all(type(each) is DynamicLayer and each.is_initialized for each in self._cache.layers)
         takes_a_mask = (
             config._attn_implementation in ("sdpa", "eager")
             and positions is not None

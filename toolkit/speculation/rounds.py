@@ -1,11 +1,16 @@
 """What a tree and a chain of drafts have in common."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from fxpasses.runtime.planning.drafts import Shape
+
+
+def cache_keyword(arguments: dict[str, Any]) -> str:
+    """Returns the name under which the model takes its cache, which transformers has changed."""
+    return "past_key_values" if "past_key_values" in arguments else "cache"
 
 
 class Drafts(NamedTuple):

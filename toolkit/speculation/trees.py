@@ -19,7 +19,7 @@ from fxpasses.runtime.planning.drafts import MOST_DEPTH, WIDTHS, Shape
 
 from .chance import Chance
 from .drafting import as_a_draft
-from .rounds import Drafts
+from .rounds import Drafts, cache_keyword
 
 # The cache grows by so many tokens at a time.
 _GROWTH = 512
@@ -83,12 +83,9 @@ class Trees:
         tokens_left: int,
     ) -> None:
         """The `arguments` are those of the call on the prompt."""
-        self._model, self._own, self._copies, self._chance = (
-            model,
-            arguments["cache"],
-            copies,
-            chance,
-        )
+        self._model, self._copies, self._chance = model, copies, chance
+        self._keyword = cache_keyword(arguments)
+        self._own = arguments[self._keyword]
         self._length, self._places = self._own.get_seq_length(), _Places()
         self._device, self._position = model.device, int(arguments["position_ids"][0, -1]) + 1
         mask = arguments.get("attention_mask")
@@ -119,7 +116,11 @@ class Trees:
         self._places.slots, self._places.visible = slots, sees.shape[1]
         dtype = self._cache.layers[0].keys.dtype  # type: ignore[union-attr]
         mask = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
-        options = {"attention_mask": mask[None, None], "position_ids": positions[None], "cache": self._cache}
+        options = {
+            "attention_mask": mask[None, None],
+            "position_ids": positions[None],
+            self._keyword: self._cache,
+        }
         return self._model(input_ids=tokens[None], use_cache=True, return_dict=True, **options).logits[0]
 
     def takes_the_mask(self, token: int) -> bool:

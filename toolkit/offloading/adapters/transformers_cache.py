@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxpasses.offloading.tensor.streamed import streamed
+from fxpasses.offloading.tensor.torch_streamed import streamed
 from fxpasses.runtime import host_tensors
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.device import Device, device_of

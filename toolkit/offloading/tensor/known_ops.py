@@ -29,6 +29,7 @@ _REPEATED = _any_of(
     aten::((native_(layer|group)_norm|_fused_rms_norm|_prelu_kernel|_weight_norm_interface)(_backward)?)
     aten::(_cdist_(forward|backward)|_euclidean_dist|linalg_solve_triangular|triangular_solve|repeat)
     aten::(_?upsample_.*|grid_sampler_[23]d(_backward)?)
+    flash_attn(_3)?::_flash_attn(_varlen)?_forward
     torchvision::(deform_conv2d|_deform_conv2d_backward)
     transformers::grouped_mm_fallback(_backward)? peft::paca_linear_(forward|backward)
     torchao::((emulated_)?blockwise_scaled_(grouped_)?mm|mx_fp8_bf16|rowwise_scaled_linear_.*)

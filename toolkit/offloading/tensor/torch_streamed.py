@@ -1,6 +1,6 @@
 """`Streamed`: keys or values in host memory, as an uncompiled layer of attention gets them.
 
-torch's own attention takes them a group of heads at a time. Any other reader gets an upload.
+torch's own attention takes them a group of heads at a time. Any other known reader gets an upload.
 """
 
 from collections.abc import Sequence
@@ -8,31 +8,21 @@ from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from fxpasses.analysis.dialect.weights import UNKNOWN
+from fxpasses.analysis.torch_internals import OpOverload
 from fxpasses.runtime import host_tensors
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.device import device_of
 
+from .known_ops import NOTHING
 from .operands import map_values, values_in
+from .torch_dispatch import decomposed, facts_of
 from .torch_identity import plain_alias
 
 # A group's keys take about this share of the GPU.
 _GROUP_SHARE = 1 / 64
-_VIEWS = ("__getitem__", "transpose", "permute", "unsqueeze", "expand", "narrow", "view")
-_UPDATES = {f"__i{each}__" for each in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
-# These need the tensor itself, or only its layout.
-_IN_PLACE = (
-    "__get__",
-    "__setitem__",
-    "size",
-    "stride",
-    "dim",
-    "numel",
-    "__len__",
-    "data_ptr",
-    "untyped_storage",
-    "is_contiguous",
-)
 
 
 def streamed(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,20 +34,44 @@ class Streamed(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return super().__torch_function__(function, types, args, kwargs)
-        if function is scaled_dot_product_attention and _can_go_by_heads(args, kwargs):
-            return _by_heads(*map_values(Streamed, plain_alias, args), **kwargs)
-        is_a_write = (name.endswith("_") and not name.endswith("__")) or name in _UPDATES or "out" in kwargs
-        read = plain_alias if name in _VIEWS or name in _IN_PLACE or is_a_write else _uploaded
-        result = function(*map_values(Streamed, read, args), **map_values(Streamed, read, kwargs))
-        return streamed(result) if name in _VIEWS and host_tensors.is_on_the_host(result) else result
+        is_by_heads = function is scaled_dot_product_attention and _can_go_by_heads(args, kwargs)
+        args, kwargs = map_values(Streamed, plain_alias, (args, kwargs))
+        if is_by_heads:
+            return _by_heads(*args, **kwargs)
+        with _Uploading():
+            result = function(*args, **kwargs)
+        return map_values(torch.Tensor, _streamed_if_on_the_host, result)
+
+
+def _streamed_if_on_the_host(tensor: torch.Tensor) -> torch.Tensor:
+    return streamed(tensor) if host_tensors.is_on_the_host(tensor) else tensor
+
+
+class _Uploading(TorchDispatchMode):
+    """Gives an upload to each op that is known only to read a tensor in host memory."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            return op(*args, **kwargs)
+        with self:
+            if (result := decomposed(op, args, kwargs)) is not NotImplemented:
+                return result
+        facts = facts_of(op)
+        if not (facts.is_view or op._schema.is_mutable) and facts.access not in (NOTHING, UNKNOWN):
+            args, kwargs = map_values(torch.Tensor, _uploaded, (args, kwargs))
+        return op(*args, **kwargs)
 
 
 def _uploaded(tensor: torch.Tensor) -> torch.Tensor:
-    plain = plain_alias(tensor)
-    return giving_way.retrying(lambda: host_tensors.on_the_gpu(plain), None, device_of(plain.device))
+    if not host_tensors.is_on_the_host(tensor):
+        return tensor
+    return giving_way.retrying(lambda: host_tensors.on_the_gpu(tensor), None, device_of(tensor.device))
 
 
 def _can_go_by_heads(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
