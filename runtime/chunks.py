@@ -73,12 +73,11 @@ class Run:
 
     def _single(self, call: Call) -> None:
         operands = [self._values[each] for each in call.operands]
-        is_a_cache = bool(operands) and host_tensors.is_on_the_host(operands[0])
         if call.op is Fetch.op and not any(
             user.effect is not Effect.NONE or user is self._results for user in call.users
         ):
             self._values[call] = unknown_reads.borrow(operands[0], call.args[1])
-        elif is_a_cache and (result := self._in_place(call, operands)) is not None:
+        elif operands and (result := self._in_place(call, operands)) is not None:
             self._values[call] = result
         elif getattr(call.op, "namespace", None) in ("aten", "prims"):
             self._values[call] = self._retrying(lambda: _called(call, operands))
@@ -87,9 +86,11 @@ class Run:
             self._values[call] = _called(call, operands)
 
     def _in_place(self, call: Call, operands: list[torch.Tensor]) -> torch.Tensor | None:
-        """Writes only a token's own entries to a cache in host memory."""
-        if self._is_inference and is_an_append(call):
-            return host_tensors.appended(operands[0], operands[1], self._device)
+        """Writes only a token's own entries to a cache."""
+        if self._is_inference and is_an_append(call) and call.operands[0].op is None:
+            return self._retrying(lambda: host_tensors.appended(operands[0], operands[1], self._device))
+        if not host_tensors.is_on_the_host(operands[0]):
+            return None
         if is_a_write_to_its_input(call):
             return _called(call, operands, aten.index_put_.default)
         return operands[0] if call.op is aten.copy_.default and operands[0] is operands[1] else None
@@ -228,7 +229,7 @@ class Run:
             size < 2 or own == wanted
             for size, own, wanted in zip(value.shape, value.stride(), strides, strict=True)
         )
-        if is_alike or not value.numel() or (self._is_inference and host_tensors.is_on_the_host(value)):
+        if is_alike or not value.numel() or (self._is_inference and host_tensors.may_have_room(value)):
             return value
         target = self._retrying(lambda: value.new_empty_strided(value.shape, strides))
         own = tuple(slice(None if stride else 1) for stride in strides)

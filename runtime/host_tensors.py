@@ -1,6 +1,7 @@
 """Activations and attention caches in pinned host memory, as plain CUDA tensors that never move.
 
 Every op is right on one as it is. It is freed only once the device has finished all that is queued.
+While there are any, a large cache on the GPU gets room to grow too, since its copies would evict weights.
 """
 
 import itertools
@@ -18,6 +19,8 @@ from .torch_storages import dense_bytes, has_storage, is_dense, span_of, storage
 _RECORD = "_fxpasses_host_record"
 # The dimension of a cache's tokens. It gets room for one part in this many more, and for at least so many.
 TOKENS, _TOKENS_FOR_EACH_SPARE, _LEAST_SPARE = 2, 8, 256
+# The same for one on the GPU, whose room costs more and whose copy less. And its least share of the GPU.
+_TOKENS_FOR_EACH_SPARE_ON_THE_GPU, _LEAST_SHARE_TO_GROW = 256, 1 / 512
 # Shorter runs are gathered by a kernel.
 _LEAST_RUN_BYTES = 2**18
 # By their size. These compare bit for bit, as floats do not.
@@ -26,7 +29,8 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass(eq=False)
 class _Record:
-    store: PinnedStore
+    # None for a cache on the GPU.
+    store: PinnedStore | None
     # Of a cache: its layout with all its room, and how many tokens some tensor may be a view of.
     room: torch.Tensor | None = None
     filled: int = 0
@@ -42,7 +46,26 @@ def _record_of(tensor: object) -> _Record | None:
 
 
 def is_on_the_host(tensor: object) -> bool:
+    return (record := _record_of(tensor)) is not None and record.store is not None
+
+
+def may_have_room(tensor: object) -> bool:
+    """Whether its memory is ours, and so may have gaps for a cache to grow into."""
     return _record_of(tensor) is not None
+
+
+def grows_in_place(tensor: object, device: Device) -> bool:
+    """Whether it is a cache that `appended` should get."""
+    if (
+        not alive
+        or type(tensor) is not torch.Tensor
+        or tensor.dim() != 4
+        or tensor.device != device.torch_device
+    ):
+        return False
+    return is_on_the_host(tensor) or tensor.nbytes >= _LEAST_SHARE_TO_GROW * device.driver.capacity(
+        tensor.device
+    )
 
 
 def empty_on_the_host(layout: torch.Tensor, device: Device) -> torch.Tensor | None:
@@ -61,7 +84,7 @@ def empty_on_the_host(layout: torch.Tensor, device: Device) -> torch.Tensor | No
 
 def copy_to(target: torch.Tensor, source: torch.Tensor, store: Store | None = None) -> torch.Tensor:
     """`target.copy_(source)`, for which only the source's own bytes cross the link from its store."""
-    store = record.store if (record := _record_of(source)) else store
+    store = (record.store if (record := _record_of(source)) else None) or store
     order = sorted(range(source.dim()), key=source.stride, reverse=True)
     sources, targets = source.permute(order), target.permute(order)
     # The leading dimensions part the runs of bytes that lie side by side in both.
@@ -95,15 +118,18 @@ def on_the_gpu(tensor: torch.Tensor) -> torch.Tensor:
     return copy_to(torch.empty_like(own), own).expand(tensor.shape)
 
 
-def as_a_cache(values: torch.Tensor, device: Device, more_tokens: int = 0) -> torch.Tensor | None:
-    """Returns keys or values in host memory, with room to grow. None if that cannot be pinned."""
+def as_a_cache(
+    values: torch.Tensor, device: Device, more_tokens: int = 0, *, stays: bool = False
+) -> torch.Tensor | None:
+    """Returns keys or values with room to grow, in host memory unless it `stays`. None if pinning fails."""
     batch, heads, length, width = values.shape
-    room = length + more_tokens + max((length + more_tokens) // _TOKENS_FOR_EACH_SPARE, _LEAST_SPARE)
+    spare = (length + more_tokens) // (_TOKENS_FOR_EACH_SPARE_ON_THE_GPU if stays else _TOKENS_FOR_EACH_SPARE)
+    room = length + more_tokens + max(spare, _LEAST_SPARE)
     layout = torch.empty(batch, heads, room, width, dtype=values.dtype, device="meta")
-    if (whole := empty_on_the_host(layout, device)) is None:
+    whole = torch.empty_like(layout, device=values.device) if stays else empty_on_the_host(layout, device)
+    if whole is None:
         return None
-    record = _record_of(whole)
-    assert record
+    record = vars(storage_of(whole)).setdefault(_RECORD, _Record(None))
     record.room, record.filled = layout, length
     return _alone(whole.narrow(TOKENS, 0, length).copy_(values))
 
@@ -153,24 +179,35 @@ def _alone(view: torch.Tensor) -> torch.Tensor:
 
 
 def appended(past: torch.Tensor, new: torch.Tensor, device: Device) -> torch.Tensor | None:
-    """Returns the concatenation of a cache in host memory and new tokens, for which only those are written.
+    """Returns the concatenation of a cache that `grows_in_place` and new tokens, and writes only those.
 
     None if this is no such pair, or if more memory cannot be pinned.
     """
-    record = _record_of(past)
-    if record is None or record.room is None or (new.dim(), new.dtype) != (past.dim(), past.dtype):
+    record = _record_of(past) or _Record(None)
+    if not grows_in_place(past, device) or (record.store and record.room is None):
+        return None
+    if new.dim() != 4 or _all_but_tokens(new) != _all_but_tokens(past):
         return None
     room, length, count = record.room, past.shape[TOKENS], new.shape[TOKENS]
-    if any(
-        each.shape[:TOKENS] + each.shape[-1:] != room.shape[:TOKENS] + room.shape[-1:] for each in (past, new)
+    if (
+        room is None
+        or not _is_the_start(past, room)
+        or not record.filled == length <= room.shape[TOKENS] - count
     ):
-        return None
-    is_its_start = past.stride() == room.stride() and not past.storage_offset()
-    is_free = length == record.filled
-    if not (is_its_start and is_free and length + count <= room.shape[TOKENS]):
-        moved = as_a_cache(past, device, count)
+        if room is None and device.cache:
+            device.cache.room.measure_the_next_call()
+        moved = as_a_cache(past, device, count, stays=record.store is None)
         return None if moved is None else appended(moved, new, device)
     record.filled = length + count
     whole = view_of(storage_of(past), room, 0, past.device)
     whole.narrow(TOKENS, length, count).copy_(new)
     return _alone(whole.narrow(TOKENS, 0, record.filled))
+
+
+def _all_but_tokens(cache: torch.Tensor) -> tuple[object, ...]:
+    return cache.shape[:TOKENS], cache.shape[-1], cache.dtype
+
+
+def _is_the_start(past: torch.Tensor, room: torch.Tensor) -> bool:
+    is_alike = _all_but_tokens(past) == _all_but_tokens(room) and past.stride() == room.stride()
+    return is_alike and not past.storage_offset()

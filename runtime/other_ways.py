@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from fxpasses.analysis.chunks import schedule
-from fxpasses.analysis.chunks.program import Program, Sizes
+from fxpasses.analysis.chunks.program import Call, Program, Sizes
 
 from . import host_tensors
 from .cache import giving_way
@@ -117,7 +117,7 @@ class _Chooser:
             self.small_sizes.add(key)
         elif (share_of_the_room := self._share_of_the_room(peak, device, inputs, key)) > _SHARE_THAT_FITS:
             found = self._by_rows(key, peak, _weight_bytes(device))
-        found = found or self._by_heads(key, inputs)
+        found = found or self._by_heads(key, inputs, device)
         if device.driver.is_capturing() or (
             ways.program.needs_triton and not device.driver.can_launch_triton()
         ):
@@ -152,20 +152,30 @@ class _Chooser:
             return math.inf
         return peak / max(giving_way.free_bytes(device, with_weights=True), 1)
 
-    def _by_heads(self, key: Key, inputs: Sequence[Any]) -> schedule.Schedule | None:
-        if not (
-            on_the_host := [at for at in self._ways.cache_inputs if host_tensors.is_on_the_host(inputs[at])]
-        ):
+    def _by_heads(self, key: Key, inputs: Sequence[Any], device: Device) -> schedule.Schedule | None:
+        """A cache on the GPU needs no loop, and takes this way only so as to grow in place."""
+        candidates = self._ways.cache_inputs
+        on_the_host = [at for at in candidates if host_tensors.is_on_the_host(inputs[at])]
+        may_grow = [
+            at for at in candidates if self._is_inference and host_tensors.grows_in_place(inputs[at], device)
+        ]
+        if not (on_the_host or may_grow):
             return None
         program = self._ways.program.at(self._sizes(key))
-        caches = [program.calls[at] for at in on_the_host]
-        users = (user for each in caches for user in each.users if user.operands[0] is each)
-        updated = [
-            each
-            for each in users
-            if is_a_write_to_its_input(each) or (self._is_inference and is_an_append(each))
-        ]
-        return schedule.by_heads(program, {*caches, *updated})
+
+        def updates(at: int) -> list[Call]:
+            users = (user for user in program.calls[at].users if user.operands[0] is program.calls[at])
+            return [
+                each
+                for each in users
+                if is_a_write_to_its_input(each) or (at in may_grow and is_an_append(each))
+            ]
+
+        if not (on_the_host or any(is_an_append(each) for at in may_grow for each in updates(at))):
+            return None
+        return schedule.by_heads(
+            program, {each for at in on_the_host for each in (program.calls[at], *updates(at))}
+        )
 
 
 def _weight_bytes(device: Device) -> int:

@@ -95,6 +95,11 @@ class Room:
         return self._held() + call.base + _MOST_FRAGMENTATION * call.need > self.capacity
 
     @property
+    def is_overfull(self) -> bool:
+        """Whether the running call is known to need more than there is, so that something must give way."""
+        return self._is_running and self.for_this_call() <= self._held()
+
+    @property
     def need(self) -> int:
         """Of the running or the last call."""
         return max(self._call.need, self._call.estimate) if self._call else 0
@@ -176,7 +181,14 @@ class Room:
             self._is_running = call.is_measured = True
             self.look()
             call.most = math.inf
-            call.need = max(call.need, self.capacity - self._held() - call.base) + self.capacity // 8
+            need = max(call.need, self.capacity - self._held() - call.base) + self.capacity // 8
+            call.need = min(need, self.capacity)
+
+    def measure_the_next_call(self) -> None:
+        """For a call that needs more than later ones of its kind will."""
+        if self._call:
+            self._call.needs.pop(self._call.kind, None)
+            self._call.needs = {}
 
     def end_call(self) -> None:
         self.look()

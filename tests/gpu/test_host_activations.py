@@ -109,6 +109,24 @@ def test_a_token_sends_the_cache_up_once_and_only_its_own_entries_down(is_compil
     assert cache.layers[0].keys.data_ptr() == address
 
 
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "by block"])
+@torch.no_grad()
+def test_the_layers_that_stay_grow_in_place_once_one_has_left(is_compiled, monkeypatch):
+    monkeypatch.setattr(host_tensors, "_LEAST_SHARE_TO_GROW", 0)
+    (resident, model), addresses = models(), set()
+    wanted = resident(prompts().repeat(1, 2)).logits[:, PROMPT : PROMPT + 3]
+    cache, logits = model(prompts()).cache, []
+    giving_way.LAST_RESORTS["attention caches"](1, gpu()), torch.compiler.reset()
+    for layer in model.model.layers if is_compiled else ():
+        layer.compile(backend="fxpasses", dynamic=True)
+    for token in prompts()[:, :3].split(1, 1):
+        held, values = cache.layers[1].keys, cache.layers[1].keys.clone()
+        logits.append(model(token, cache=cache).logits), addresses.add(cache.layers[1].keys.data_ptr())
+        assert torch.equal(held, values)
+    torch.testing.assert_close(torch.cat(logits, 1), wanted, rtol=1e-3, atol=1e-3)
+    assert len(addresses) == 1 and is_on_the_host(cache.layers[0].keys) and not is_on_the_host(held)
+
+
 @torch.no_grad()
 def test_beams_write_down_only_the_tokens_in_which_they_differ():
     resident, model = models()

@@ -78,7 +78,7 @@ def is_on() -> bool:
 def is_needed(budget: Budget, device: Device) -> bool:
     room = cache_of(device).room
     is_short_of_room = bool(budget.shares.window) or torch_saved_tensors.has_run_out(budget)
-    return room.may_need_more_than_ever or (is_short_of_room and room.may_run_out)
+    return room.may_need_more_than_ever or (room.may_run_out and (is_short_of_room or room.is_overfull))
 
 
 def start(budget: Budget, device: Device) -> None:

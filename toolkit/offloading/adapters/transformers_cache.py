@@ -4,6 +4,7 @@ A dynamic layer gets other tensors with each token anyway, so it simply gets one
 runs out. A static one keeps its tensors for life, so its place is chosen when they are made.
 """
 
+import functools
 import sys
 import threading
 import weakref
@@ -113,15 +114,19 @@ def _update_the_cache(update: Any, cache: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def _append(update: Any, layer: Any, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _names_on_the_host(layer):
+    if torch.compiler.is_compiling() or not (host_tensors.alive and key_states.is_cuda):
         return update(layer, key_states, value_states, *args, **kwargs)
+    device = device_of(key_states.device)
+    if not any(host_tensors.grows_in_place(getattr(layer, name), device) for name in _NAMES):
+        return update(layer, key_states, value_states, *args, **kwargs)
+
+    def grow(name: str, new: torch.Tensor) -> None:
+        past = getattr(layer, name)
+        grown = None if new.requires_grad or past.requires_grad else host_tensors.appended(past, new, device)
+        setattr(layer, name, torch.cat([past, new], -2) if grown is None else grown)
+
     for name, new in zip(_NAMES, (key_states, value_states), strict=True):
-        grown = (
-            None
-            if new.requires_grad
-            else host_tensors.appended(getattr(layer, name), new, device_of(new.device))
-        )
-        setattr(layer, name, torch.cat([getattr(layer, name), new], -2) if grown is None else grown)
+        giving_way.retrying(functools.partial(grow, name, new), None, device)
     return layer.keys, layer.values
 
 
