@@ -59,6 +59,18 @@ def decode() -> bool:
     return copied <= DECODE_TARGET
 
 
+def eager_decode() -> bool:
+    """The same with no graph, where the host may wait for each lookup and send the misses itself."""
+    resident, model = token_time(qwen3_30b(GPU, 4)), qwen3_30b("cpu", 4)
+    time = token_time(offloaded(model, weight_bytes(model) * 2 // 5))
+    ratio = time / (resident + link_time(missed_bytes(model)))
+    print(
+        f"  1 token: {time * 1e3:.1f} ms, resident {resident * 1e3:.1f}: {ratio:.2f} times the bound",
+        flush=True,
+    )
+    return ratio <= DECODE_TARGET
+
+
 def missed_bytes(model: Any) -> int:
     """Of a token. On the timing card every lookup misses."""
     report = fxpasses.placement(model)
@@ -106,6 +118,7 @@ def full_shape() -> bool:
 
 RUNS: dict[str, Callable[[], bool]] = {
     "decode": decode,
+    "eager-decode": eager_decode,
     "prefill": functools.partial(prefill, "auto"),
     "prefill-grouped-mm": functools.partial(prefill, "grouped_mm"),
     "prefill-24-layers": functools.partial(prefill, "auto", 24),

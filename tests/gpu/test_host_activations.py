@@ -233,6 +233,17 @@ def test_a_small_model_is_watched_only_until_its_need_is_known_to_be_small():
     assert seen == [False] * 2 + [True] * 2 + [False] * 6
 
 
+def test_the_watch_makes_no_plan_in_the_middle_of_our_own_work(monkeypatch):
+    model, looks = fxpasses.offload(layers(2, 16)), []
+    monkeypatch.setattr(torch_watching, "_SHARE_TO_A_LOOK", 0)
+    monkeypatch.setattr(giving_way, "look", lambda *_: looks.append(gpu().is_locked_here))
+    with torch_watching.Watcher(next(iter(gpu().budgets)), gpu()):
+        with gpu().lock:
+            torch.ones(2, device="cuda")
+        torch.ones(2, device="cuda")
+    assert looks == [False] and model
+
+
 def test_the_hooks_keep_torchs_check_of_writes_and_let_its_transforms_run():
     model, x = fxpasses.offload(llama(), 2**30), torch.ones(3, device="cuda", requires_grad=True)
     torch_saved_tensors.start(next(iter(gpu().budgets)), gpu())

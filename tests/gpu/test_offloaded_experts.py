@@ -1,6 +1,7 @@
 """transformers' mixtures of experts, unmodified and offloaded, against the same models on the GPU."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from offloaded_models import DECODER, WORDS, weight_bytes
 
 import fxpasses
 from fxpasses.card.environment import current_mode
+from fxpasses.runtime.cache.experts import cache
 from fxpasses.testing import link_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::fxpasses.WeightBudgetWarning")]
@@ -205,3 +207,18 @@ def test_training_the_experts_gives_the_resident_bits(implementation):
             model(ids, labels=ids).loss.backward()
             optimizer.step(), optimizer.zero_grad()
     assert_same(*([weight.cpu() for weight in model.parameters()] for model in models))
+
+
+@torch.no_grad()
+def test_large_misses_go_by_the_copy_engine_except_in_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(cache, "_SECONDS_FOR_A_WAIT", 0)
+    (resident, model), ids = pair(mixture(implementation="batched_mm")), ids_of(1).clamp_(max=WORDS - 2)
+    assert_same(generated(model, ids), generated(resident, ids))
+    with mock.patch.object(cache.launches, "fill", side_effect=AssertionError):
+        assert_same(generated(model, ids + 1), generated(resident, ids + 1))
+    experts = [each.model.layers[0].mlp.experts.down_proj for each in (resident, model)]
+    chosen = torch.arange(3, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rows = experts[1][chosen]
+    chosen.add_(4), graph.replay()
+    assert_same(rows, experts[0][chosen])

@@ -25,7 +25,6 @@ from fxpasses.runtime.streams import is_capturing
 
 from .tensor.operands import values_in
 from .tensor.torch_traced import is_transforming
-from .training import torch_saved_tensors
 
 # The allocator is looked at whenever the ops' results add up to this share of the GPU.
 _SHARE_TO_A_LOOK = 1 / 64
@@ -56,7 +55,11 @@ class Watcher(TorchDispatchMode):
         if not op.is_view:
             made = (each for each in values_in(torch.Tensor, result) if type(each) is torch.Tensor)
             self._unseen_bytes += sum(each.numel() * each.itemsize for each in made if each.is_cuda)
-        if self._unseen_bytes >= _SHARE_TO_A_LOOK * cache_of(device).room.capacity:
+        # Under the lock the op is one of ours, in the middle of some change that a new plan would upset.
+        if (
+            self._unseen_bytes >= _SHARE_TO_A_LOOK * cache_of(device).room.capacity
+            and not device.is_locked_here
+        ):
             self._unseen_bytes = 0
             if not device.runtime.graphs.is_any_underway:
                 giving_way.look(budget, device)
@@ -77,8 +80,8 @@ def is_on() -> bool:
 
 def is_needed(budget: Budget, device: Device) -> bool:
     room = cache_of(device).room
-    is_short_of_room = bool(budget.shares.window) or torch_saved_tensors.has_run_out(budget)
-    return room.may_need_more_than_ever or (room.may_run_out and (is_short_of_room or room.is_overfull))
+    is_short_of_room = bool(budget.shares.window) or room.is_overfull
+    return room.may_need_more_than_ever or (is_short_of_room and room.may_run_out)
 
 
 def start(budget: Budget, device: Device) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from fxpasses.analysis.cost.devices import profile_of
 from fxpasses.runtime.block import Block
 from fxpasses.runtime.device import Device
 from fxpasses.runtime.graphs import Graph
@@ -20,6 +21,7 @@ from .launches import Found, Table
 
 # What a use of an expert counts for, one step later. From 0.97 to 0.99 a real model's hits barely differ.
 DECAY = 0.98
+_WEIGHT_OF_A_LOOKUP, _DRIFT, _SECONDS_FOR_A_WAIT = 1 / 4, 1 / 64, 150e-6
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
@@ -43,6 +45,11 @@ class ExpertCache:
         self._held: list[int] = []
         self._is_held_exact = False
         self._last_single = 0
+        # The share of the chosen experts that have missed of late, and what a copy saves on each.
+        self._miss_share, self._was_filled, profile = 1.0, False, profile_of(self.device)
+        self._seconds_gained = (
+            self.expert_bytes / profile.link_bytes_per_second * (1 / profile.mapped_read_share - 1)
+        )
         self._lock = threading.RLock()
         self._last_user: tuple[torch.Stream, int] | None = None
         # As an external event it also orders the replays of CUDA graphs, on whatever stream they run.
@@ -176,11 +183,11 @@ class ExpertCache:
 
     def fill(self, store: Store, found: Found, ranks: range, scratch: torch.Tensor) -> None:
         """Brings the misses of these ranks from the block's store to their places."""
-        if store.is_addressable:
+        if store.is_addressable and not self._is_worth_a_wait(len(ranks)):
             return launches.fill(self.as_rows(store.on_the_gpu), self.slots, scratch, found, ranks)
         if isinstance(store, CompressedStore) and store.is_reachable:
             return expand_misses(*store.split(store.payload.on_the_gpu), self.slots, scratch, found, ranks)
-        # Kernels cannot reach the experts, so the host must wait for the lookup, and send them.
+        # The host waits for the lookup, and sends the misses.
         places, pieces = found.places.tolist(), []
         for expert in found.misses[ranks.start : ranks.stop].tolist():
             if expert >= 0:
@@ -188,6 +195,16 @@ class ExpertCache:
                 target = self.slots[places[expert]] if places[expert] < self.slot_count else scratch[spare]
                 pieces.append((target.view(torch.uint8), expert * self.expert_bytes))
         store.upload(pieces)
+        self._miss_share += _WEIGHT_OF_A_LOOKUP * (len(pieces) / len(ranks) - self._miss_share)
+
+    def _is_worth_a_wait(self, most_misses: int) -> bool:
+        """Whether the copy engine gains more on a kernel than the host loses by waiting for the lookup."""
+        # The first fill loads the kernel, which a later capture needs.
+        was_filled, self._was_filled = self._was_filled, True
+        # Only a wait shows the misses, so there is one again in time.
+        self._miss_share += _DRIFT * (1 - self._miss_share)
+        seconds = self._miss_share * most_misses * self._seconds_gained
+        return was_filled and seconds > _SECONDS_FOR_A_WAIT and not self._owner.driver.is_capturing()
 
     def held(self) -> tuple[list[int], bool]:
         """The experts that have a slot, and whether that is sure without waiting for the GPU."""
