@@ -22,7 +22,7 @@ import fxpasses
 from fxpasses.offloading import low_bit_copies
 from fxpasses.offloading.membership import offloader_of
 from fxpasses.offloading.tensor.recipes import Recipe
-from fxpasses.offloading.tensor.torch_packed import packed
+from fxpasses.offloading.tensor.torch_packed import PackedWeight, packed
 from fxpasses.offloading.tensor.torch_tensor import OffloadedTensor
 from fxpasses.offloading.training import torch_saved_tensors
 from fxpasses.runtime import unknown_reads
@@ -127,7 +127,7 @@ class Side:
         return draw.choice([weight for weight in self.model.parameters() if weight.dim() > 1])
 
     def matrix_or_gradient(self, draw):
-        weight = self.matrix(draw)
+        weight = with_an_address(self.matrix(draw))
         return weight.detach() if draw.random() < 0.6 or weight.grad is None else weight.grad
 
     def layer(self, draw):
@@ -143,6 +143,12 @@ class Side:
         self.model.zero_grad()
         self.optimizer = self.optimizer and torch.optim.SGD(self.model.parameters(), 0.01, momentum=0.9)
         self.saved = through_a_file(self.model.state_dict())
+
+
+def with_an_address(weight):
+    """An extension that is handed a packed weight gets an error, which says to do this first."""
+    isinstance(weight, PackedWeight) and weight.data_ptr()
+    return weight
 
 
 def storage_of(tensor):
@@ -435,7 +441,7 @@ def add_a_hook(side, draw):
         if not (torch.is_grad_enabled() or torch.cuda.is_current_stream_capturing() or IS_CONCURRENT):
             (
                 torch.cuda._sleep(10_000_000),
-                native.halve(module.weight),
+                native.halve(with_an_address(module.weight)),
                 native.writable(module.weight).mul_(2.5),
             )
 
