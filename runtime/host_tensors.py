@@ -56,16 +56,10 @@ def may_have_room(tensor: object) -> bool:
 
 def grows_in_place(tensor: object, device: Device) -> bool:
     """Whether it is a cache that `appended` should get."""
-    if (
-        not alive
-        or type(tensor) is not torch.Tensor
-        or tensor.dim() != 4
-        or tensor.device != device.torch_device
-    ):
+    if not (alive and type(tensor) is torch.Tensor and tensor.dim() == 4):
         return False
-    return is_on_the_host(tensor) or tensor.nbytes >= _LEAST_SHARE_TO_GROW * device.driver.capacity(
-        tensor.device
-    )
+    is_large = tensor.nbytes >= _LEAST_SHARE_TO_GROW * device.driver.capacity(device.torch_device)
+    return tensor.device == device.torch_device and (is_large or is_on_the_host(tensor))
 
 
 def empty_on_the_host(layout: torch.Tensor, device: Device) -> torch.Tensor | None:

@@ -39,7 +39,7 @@ class WatchedUpload:
     """The caller holds the device's lock. The block must be plain."""
 
     def __init__(self, block: Block) -> None:
-        self._block = block
+        self._block, self.version = block, block.version
         self._bytes = access.for_reading(bytes_of(block.inner, block.store.device), block, REPEATED)
         self._before = self._bytes.clone()
 
@@ -73,7 +73,8 @@ def borrow(weight: torch.Tensor, how: str, *others: object, keeps_address: bool 
         with block.device.lock:
             moves.make_plain(block)
             if not block.store.is_addressable or (how == WATCHED and is_worth_an_upload(weight, block)):
-                if block not in _in_graphs.uploads:
+                # A call that has failed may have left one.
+                if block not in _in_graphs.uploads or _in_graphs.uploads[block].version != block.version:
                     upload = giving_way.retrying(lambda: WatchedUpload(block), block.budget, block.device)
                     _in_graphs.uploads[block] = upload
                 return _in_graphs.uploads[block].view(weight)

@@ -132,9 +132,8 @@ class Offloader:
 
     def _start_call(self, part: Part, args: Any, kwargs: Any) -> None:
         tensors = (each for each in values_in(torch.Tensor, (args, kwargs)) if not each.is_nested)
-        if is_transforming() or not isinstance(
-            nbytes := sum(each.numel() * each.itemsize for each in tensors), int
-        ):
+        nbytes = None if is_transforming() else sum(each.numel() * each.itemsize for each in tensors)
+        if not isinstance(nbytes, int):
             return
         if not giving_way.is_worth_following(part, self.budget, self.device, nbytes):
             return giving_way.end_the_last_call(self.budget, self.device)

@@ -74,22 +74,13 @@ class Intake(TorchDispatchMode):
 
     def _shared(self, source: torch.Tensor, **options: Any) -> torch.Tensor | None:
         """Past the limit on pinned memory, returns a reflink in place of the upload of a mapped file."""
-        is_plain = (
-            type(source) in (torch.Tensor, torch.nn.Parameter) and source.is_cpu and has_storage(source)
-        )
-        if not (is_plain and (gpu := options.get("device")) and gpu.type == "cuda" and is_dense(source)):
+        if (layout := _layout_of_a_plain_upload(source, options)) is None:
             return None
-        layout = aten._to_copy.default(source, **options | {"device": torch.device("meta")})
-        is_alike = (layout.dtype, layout.stride()) == (source.dtype, source.stride())
-        device = device_of(gpu := with_index(gpu))
-        if not is_alike or source.is_conj() or source.is_neg() or device.is_locked_here:
+        device = device_of(gpu := with_index(options["device"]))
+        if device.is_locked_here or (budget := self._budget_on(gpu)) is None:
             return None
-        host, budget = device.runtime.host, self._budget_on(gpu)
-        if (
-            budget is None
-            or not host.is_full_for(source.nbytes)
-            or budget.nbytes < budget.limit - budget.shares.unused
-        ):
+        host, is_the_gpu_full = device.runtime.host, budget.nbytes >= budget.limit - budget.shares.unused
+        if not (is_the_gpu_full and host.is_full_for(source.nbytes)):
             return None
         with device.lock:
             if (store := host.new_reflink(dense_bytes(source.detach()), gpu)) is None:
@@ -131,6 +122,16 @@ class Intake(TorchDispatchMode):
                     _make_plain_for_good(block, tensors[block])
                 elif block.store.is_resident and block.can_move:
                     cache_of(block.device).evictions.evict(block)
+
+
+def _layout_of_a_plain_upload(source: torch.Tensor, options: dict[str, Any]) -> torch.Tensor | None:
+    """Returns the result of this `_to_copy` on the meta device, if it uploads the bytes as they are."""
+    is_plain = type(source) in (torch.Tensor, torch.nn.Parameter) and source.is_cpu and has_storage(source)
+    is_an_upload = is_plain and (gpu := options.get("device")) is not None and gpu.type == "cuda"
+    if not (is_an_upload and is_dense(source)) or source.is_conj() or source.is_neg():
+        return None
+    layout = aten._to_copy.default(source, **options | {"device": torch.device("meta")})
+    return layout if (layout.dtype, layout.stride()) == (source.dtype, source.stride()) else None
 
 
 def _makes_new_tensors(op: Any) -> bool:

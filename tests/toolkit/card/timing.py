@@ -238,7 +238,8 @@ def test_the_cost_model_has_each_engines_work_to_within_15_percent(name):
     assert modelled == pytest.approx(taken, rel=cost_model.TOLERANCE, abs=max(taken) / 50)
 
 
-def test_a_lookup_of_experts_is_priced_as_all_misses():
+def test_a_lookup_of_experts_is_priced_as_all_misses(monkeypatch):
+    monkeypatch.setattr("fxpasses.runtime.cache.experts.cache._SECONDS_FOR_A_WAIT", 1)  # so a kernel fetches
     stacks = torch.nn.ParameterList([half(16, 1024, 1024, device="cpu")]).requires_grad_(False)
     (stack,), ids = fxpasses.offload(stacks, "24MiB"), torch.arange(4, device="cuda")
     assert busy(lambda: stack[ids], "upload") == near(stack.nbytes / 4 / CARD.link_bytes_per_second)
