@@ -125,29 +125,28 @@ def as_a_cache(
         return None
     record = vars(storage_of(whole)).setdefault(_RECORD, _Record(None))
     record.room, record.filled = layout, length
-    return _alone(whole.narrow(TOKENS, 0, length).copy_(values))
+    return alone(whole.narrow(TOKENS, 0, length).copy_(values))
+
+
+def _is_shared(cache: torch.Tensor) -> bool:
+    """For the result of `alone`: whether the program still holds a tensor over its memory."""
+    return tensor_count(storage_of(cache)) > 1
 
 
 def in_place_of(old: torch.Tensor, new: torch.Tensor, device: Device) -> torch.Tensor:
-    """Returns the new cache in host memory, which is the old one's if the caller has let go of that."""
-    storage, layout = (
-        storage_of(old),
-        torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device="meta"),
-    )
-    del old
-    if layout.shape == new.shape and not tensor_count(storage):
-        return view_of(storage, layout, 0, new.device).copy_(new)
+    """Returns the new cache in host memory, which is the old one's unless that is shared."""
+    if old.shape == new.shape and not _is_shared(old):
+        return old.copy_(new)
     return new if (moved := as_a_cache(new, device)) is None else moved
 
 
-def reordered(old: torch.Tensor, order: torch.Tensor, device: Device) -> torch.Tensor:
-    """Returns `old[order]` in host memory, which is the old cache's if the caller has let go of that.
+def reordered(cache: torch.Tensor, order: torch.Tensor, device: Device) -> torch.Tensor:
+    """Returns `cache[order]` in host memory, which is the cache's own unless that is shared.
 
     Beams share all but their last tokens, so each head is written only from the first token that changes.
     """
-    cache, order = _alone(old), order.to(old.device)
-    del old
-    if order.shape != cache.shape[:1] or tensor_count(storage_of(cache)) > 1:
+    order = order.to(cache.device)
+    if order.shape != cache.shape[:1] or _is_shared(cache):
         new = cache.index_select(0, order)
         return new if (moved := as_a_cache(new, device)) is None else moved
     for head in cache.view(_WORDS[cache.itemsize]).unbind(1):
@@ -158,16 +157,14 @@ def reordered(old: torch.Tensor, order: torch.Tensor, device: Device) -> torch.T
     return cache
 
 
-def cropped(old: torch.Tensor, length: int) -> torch.Tensor:
-    """Returns a cache's first tokens. If the caller has let go of the rest, later ones take their place."""
-    record, result = _record_of(old), _alone(old.narrow(TOKENS, 0, length))
-    del old
-    if record and tensor_count(storage_of(result)) == 1:
+def cropped(cache: torch.Tensor, length: int) -> torch.Tensor:
+    """Returns a cache's first tokens. Unless it is shared, later ones take the place of the rest."""
+    if (record := _record_of(cache)) and not _is_shared(cache):
         record.filled = length
-    return result
+    return alone(cache.narrow(TOKENS, 0, length))
 
 
-def _alone(view: torch.Tensor) -> torch.Tensor:
+def alone(view: torch.Tensor) -> torch.Tensor:
     """Returns the view as a tensor that keeps no other alive, so that holders can be counted."""
     return view_of(storage_of(view), view)
 
@@ -195,7 +192,7 @@ def appended(past: torch.Tensor, new: torch.Tensor, device: Device) -> torch.Ten
     record.filled = length + count
     whole = view_of(storage_of(past), room, 0, past.device)
     whole.narrow(TOKENS, length, count).copy_(new)
-    return _alone(whole.narrow(TOKENS, 0, record.filled))
+    return alone(whole.narrow(TOKENS, 0, record.filled))
 
 
 def _all_but_tokens(cache: torch.Tensor) -> tuple[object, ...]:

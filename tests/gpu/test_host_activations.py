@@ -134,9 +134,11 @@ def test_beams_write_down_only_the_tokens_in_which_they_differ():
     wanted, cache, order = resident(ids).cache, model(ids).cache, torch.tensor([2, 0, 0]).cuda()
     run_out_of_room(), torch.cuda.synchronize()
     before = fxpasses.testing.link_bytes()[1]
-    cache.reorder_cache(order), wanted.reorder_cache(order), torch.cuda.synchronize()
+    cache.reorder_cache(order), torch.cuda.synchronize()
+    sent = fxpasses.testing.link_bytes()[1] - before
+    wanted.reorder_cache(order)
     size = sum(each.keys.nbytes + each.values.nbytes for each in cache.layers)
-    assert fxpasses.testing.link_bytes()[1] - before <= 5 * size // cache.get_seq_length()
+    assert sent <= 3 * size // cache.get_seq_length()
     for ours, theirs in zip(cache.layers, wanted.layers, strict=True):
         assert is_on_the_host(ours.keys) and torch.equal(ours.keys, theirs.keys)
         assert torch.equal(ours.values, theirs.values)

@@ -132,7 +132,7 @@ def _append(update: Any, layer: Any, key_states: Any, value_states: Any, *args: 
 
 def _crop(crop: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     names = _names_on_the_host(layer) if not layer.is_sliding else []
-    olds = {name: getattr(layer, name) for name in names}
+    olds = {name: host_tensors.alone(getattr(layer, name)) for name in names}
     crop(layer, *args, **kwargs)
     for name in names:
         length = vars(layer).pop(name).shape[-2]
@@ -152,7 +152,8 @@ def _reorder(reorder: Any, layer: Any, beam_idx: torch.Tensor) -> None:
         device = device_of(getattr(layer, name).device)
         if name in names:
             giving_way.make_room(3 * getattr(layer, name)[:, 0].nbytes, device)
-            setattr(layer, name, host_tensors.reordered(vars(layer).pop(name), beam_idx, device))
+            setattr(layer, name, host_tensors.alone(getattr(layer, name)))
+            setattr(layer, name, host_tensors.reordered(getattr(layer, name), beam_idx, device))
         else:
             setattr(layer, name, getattr(layer, name).index_select(0, beam_idx.to(device.torch_device)))
 
@@ -160,7 +161,7 @@ def _reorder(reorder: Any, layer: Any, beam_idx: torch.Tensor) -> None:
 def _choose_sequences(choose: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     """The library's own leaves its result on the GPU."""
     names = _names_on_the_host(layer)
-    olds = {name: getattr(layer, name) for name in names}
+    olds = {name: host_tensors.alone(getattr(layer, name)) for name in names}
     choose(layer, *args, **kwargs)
     for name in names:
         if not is_on_the_host(new := getattr(layer, name)):
