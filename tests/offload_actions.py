@@ -458,6 +458,9 @@ def add_a_hook(side, draw):
         node = weight.view_as(weight).grad_fn.next_functions[0][0]
         side.hooks.append((node.register_hook(lambda *_: seen.append("accumulated")), node))
     accumulate(side, draw)
+    # A hook meets a new gradient in each step, and the order of the hooks may have changed by the second.
+    if draw.random() < 0.5:
+        side.model.zero_grad(), accumulate(side, draw)
 
 
 @action

@@ -19,11 +19,24 @@ SIZES = dict(
 )
 WIDE = dict(intermediate_size=128, num_key_value_heads=1)
 FAMILIES = {"llama": WIDE, "gpt2": {}, "mistral": WIDE | {"sliding_window": 5}, "bloom": {}}
+# One has no cache, one takes a token at a time, and one leaves its window to the cache.
+ODD_FAMILIES = {
+    "openai-gpt": dict(n_positions=32),
+    "prophetnet": dict(
+        num_hidden_layers=None,
+        num_decoder_layers=3,
+        decoder_ffn_dim=128,
+        max_position_embeddings=32,
+        num_decoder_attention_heads=2,
+    ),
+    "moshi": dict(ffn_dim=128, sliding_window=5),
+}
 
 
 def pair(kind="llama", share=0.6, **sizes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | FAMILIES[kind] | sizes)
+    sizes = SIZES | (FAMILIES | ODD_FAMILIES)[kind] | sizes
+    config = transformers.AutoConfig.for_model(kind, **{k: v for k, v in sizes.items() if v is not None})
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0, max_new_tokens=14)
     return copy.deepcopy(model).cuda(), fxpasses.offload(model, int(share * nbytes(model)))
@@ -48,6 +61,37 @@ def test_greedy_search_gives_the_same_tokens_for_fewer_bytes(kind):
     plain = uploaded_by(lambda: model.generate(prompt()))
     assert torch.equal(speculated(model), resident.generate(prompt()))
     assert uploaded_by(lambda: speculated(model)) < 0.75 * plain
+
+
+@pytest.mark.parametrize("kind", ODD_FAMILIES)
+def test_a_model_that_cannot_verify_drafts_decodes_plainly(kind, caplog):
+    resident, model = pair(kind)
+    with caplog.at_level(logging.INFO, "fxpasses.offload"):
+        assert torch.equal(speculated(model), resident.generate(prompt()))
+    assert "several tokens at once" in caplog.text and not held_copies(model)
+
+
+def test_a_model_that_takes_places_for_positions_gets_chains(caplog):
+    def without_positions(module, args, options):
+        return args, options | {"position_ids": None}
+
+    resident, model = pair()
+    for each in (resident, model):
+        each.model.register_forward_pre_hook(without_positions, with_kwargs=True)
+    with caplog.at_level(logging.DEBUG, "fxpasses.offload"):
+        assert torch.equal(speculated(model), resident.generate(prompt()))
+    assert caplog.text.count("1 wide") == caplog.text.count("were accepted") > 0
+
+
+def test_a_window_holds_though_the_passed_cache_keeps_all():
+    options = dict(return_dict_in_generate=True, output_logits=True)
+    resident, model = pair("mistral")
+    torch.testing.assert_close(
+        speculated(model, cache=transformers.DynamicCache(), **options).logits,
+        resident.generate(prompt(), cache=transformers.DynamicCache(), **options).logits,
+        rtol=1e-3,
+        atol=1e-3,
+    )
 
 
 def test_a_draft_step_is_one_cuda_graph_and_the_budget_holds(monkeypatch):
@@ -123,7 +167,6 @@ def test_sampling_has_the_models_distribution_and_a_biased_sampler_has_not(monke
     paths = torch.cartesian_prod(*[torch.arange(4, device="cuda")] * 2)
     chances = resident(torch.cat([ids.expand(16, -1), paths], 1)).logits[:, -3:].softmax(-1)
     wanted = count * (chances[:, :2].gather(2, paths[..., None]).prod(1) * chances[:, 2]).sum(0)
-    monkeypatch.setattr(trees.Trees, "takes_the_mask", lambda self, token: True)
     monkeypatch.setattr(trees.Trees, "_run", trees.Trees._step)
 
     def statistic():

@@ -15,7 +15,9 @@ from .rounds import Drafts, cache_keyword
 class Chains:
     widths = (1,)
 
-    def __init__(self, model: Any, arguments: dict[str, Any], copies: LowBitCopies, chance: Chance) -> None:
+    def __init__(
+        self, model: Any, arguments: dict[str, Any], copies: LowBitCopies, chance: Chance, tokens_left: int
+    ) -> None:
         """The `arguments` are those of the model's call on the prompt."""
         self._keyword = cache_keyword(arguments)
         self._model, self._cache, self._copies = model, arguments[self._keyword], copies

@@ -5,7 +5,7 @@ logits are at hand without another pass, so a bad draft costs time and never cha
 """
 
 import time
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, cast
 
 import torch
@@ -22,11 +22,11 @@ from fxpasses.runtime.budget import log
 from fxpasses.runtime.host_tensors import is_on_the_host
 from fxpasses.runtime.planning.drafts import Acceptance, Bits, Costs, Shape, shape_for
 
+from . import probing
 from .chains import Chains
 from .chance import Chance
 from .drafting import SLICES, head_in_slices, is_sliced, matrices_of
 from .rounds import Rounds, cache_keyword
-from .trees import Trees
 
 _KNOWN_ARGUMENTS = {
     "attention_mask",
@@ -69,15 +69,21 @@ def speculate(
     """
     _refuse_what_cannot_be_done(model, generation_config)
     tokens_left = generation_config.max_length - input_ids.shape[1]
-    if not (reason := _why_plainly(model, input_ids, tokens_left, model_kwargs)):
-        with low_bit_copies.using(offloader_of(model)) as copies:
-            matrices = matrices_of(model)
-            if copies and not (reason := _why_copies_do_not_pay(model, matrices, copies)):
-                output = _Output(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-                if not output.add(model._prefill(input_ids, generation_config, model_kwargs).logits[0, -1]):
-                    _Speculation(model, model_kwargs, matrices, copies, output).run()
-                return output.finished(model_kwargs)
-    log.info("decoding plainly, since %s", reason or "another thread is speculating")
+    with ExitStack() as stack:
+        if reason := _why_plainly(model, input_ids, tokens_left, model_kwargs):
+            pass
+        elif not (copies := stack.enter_context(low_bit_copies.using(offloader_of(model)))):
+            reason = "another thread is speculating"
+        elif reason := _why_copies_do_not_pay(model, matrices := matrices_of(model), copies):
+            pass
+        elif not (kind := _kind_of_rounds(model, model_kwargs, generation_config, matrices, copies)):
+            reason = "several tokens at once do not get the logits that each gets alone"
+        else:
+            output = _Output(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+            if not output.add(model._prefill(input_ids, generation_config, model_kwargs).logits[0, -1]):
+                _Speculation(model, model_kwargs, matrices, copies, output).run(kind)
+            return output.finished(model_kwargs)
+    log.info("decoding plainly, since %s", reason)
     return model._sample(
         input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **model_kwargs
     )
@@ -116,14 +122,12 @@ def _why_plainly(model: Any, input_ids: torch.Tensor, tokens_left: int, argument
 
 def _why_copies_do_not_pay(model: Any, matrices: list[Matrix], copies: LowBitCopies) -> str:
     report = placement(model)
-    if not (report.step_bytes and matrices) or (
-        report.window_bytes and not copies.nbytes and _fits(model, report)
-    ):
+    if not report.step_bytes or (report.window_bytes and not copies.nbytes and _fits(model, report)):
         return "the model fits"
     others = sum(each.nbytes for each in report.weights if each.is_sent) - sum(
         each.weight.nbytes for each in matrices
     )
-    if others > (1 - _LEAST_SHARE) * report.step_bytes:
+    if not matrices or others > (1 - _LEAST_SHARE) * report.step_bytes:
         return "the weights that travel are experts, or are quantized already"
     if not low_bit.is_possible_on(model.device):
         return "this GPU lacks torch's 4-bit matmul"
@@ -150,6 +154,18 @@ def _bits(model: Any, matrices: list[Matrix], copies: LowBitCopies) -> Bits | No
             if id(each) not in own and type(each) is torch.nn.Parameter
         ),
     )
+
+
+def _kind_of_rounds(
+    model: Any, arguments: dict[str, Any], config: Any, matrices: list[Matrix], copies: LowBitCopies
+) -> probing.Kind | None:
+    try:
+        if not probing.is_probed(model, arguments) and (bits := _bits(model, matrices, copies)):
+            copies.is_being_read = True
+            copies.prepare(matrices, bits)
+        return probing.kind_for(model, arguments, config, copies)
+    finally:
+        copies.is_being_read = False
 
 
 class _Output:
@@ -203,34 +219,29 @@ class _Speculation:
         # None while there are no copies to draft with.
         self._costs: Costs | None = None
 
-    def run(self) -> None:
+    def run(self, kind: probing.Kind) -> None:
         copies = self._copies
         try:
-            with closing(self._prepared()) as rounds:
+            with closing(self._prepared(kind)) as rounds:
                 while not self._round(rounds):
                     pass
         finally:
             copies.is_being_read = False
 
-    def _prepared(self) -> Rounds:
+    def _prepared(self, kind: probing.Kind) -> Rounds:
         """A long prompt's cache may have left no room for the copies."""
         model, output, copies = self._model, self._output, self._copies
         is_on_the_gpu = not any(
             is_on_the_host(each.keys) or is_on_the_host(each.values) for each in self._cache.layers
         )
-        trees = None
-        if is_on_the_gpu and self._may_take_a_tree():
-            trees = Trees(model, self._arguments, copies, output.chance, output.tokens_left)
-        try:
+        are_all_full = all(type(each) is DynamicLayer for each in self._cache.layers)
+        kind = kind if is_on_the_gpu and are_all_full else Chains
+        with ExitStack() as unless_it_works:
+            rounds = kind(model, self._arguments, copies, output.chance, output.tokens_left)
+            unless_it_works.callback(rounds.close)
             self._prepare_copies() if is_on_the_gpu else copies.drop()
-            if trees and trees.takes_the_mask(output.last_token):
-                trees.may_capture = not offloader_of(model).budget.uses_the_disk
-                rounds, trees = trees, None
-                return rounds
-        finally:
-            if trees:
-                trees.close()
-        return Chains(model, self._arguments, copies, output.chance)
+            unless_it_works.pop_all()
+        return rounds
 
     def _prepare_copies(self) -> None:
         if bits := _bits(self._model, self._matrices, self._copies):
@@ -240,17 +251,6 @@ class _Speculation:
         else:
             self._copies.drop()
             self._costs = None
-
-    def _may_take_a_tree(self) -> bool:
-        config, positions = self._model.config, self._arguments.get("position_ids")
-        is_local = getattr(config, "alibi", False) or getattr(config, "window_size", None)
-        are_all_full = all(type(each) is DynamicLayer and each.is_initialized for each in self._cache.layers)
-        takes_a_mask = (
-            config._attn_implementation in ("sdpa", "eager")
-            and positions is not None
-            and positions.dim() == 2
-        )
-        return takes_a_mask and are_all_full and not is_local
 
     def _modelled_costs(self) -> Costs:
         profile, report = profile_of(self._model.device), placement(self._model)

@@ -13,6 +13,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 from fxpasses.offloading.low_bit_copies import LowBitCopies
+from fxpasses.offloading.membership import offloader_of
 from fxpasses.runtime.cache import giving_way
 from fxpasses.runtime.device import device_of
 from fxpasses.runtime.planning.drafts import MOST_DEPTH, WIDTHS, Shape
@@ -25,8 +26,6 @@ from .rounds import Drafts, cache_keyword
 _GROWTH = 512
 # The best token is taken however narrow its lead, so paths are ranked by sharper chances.
 _TEMPERATURE = 0.2
-# Logits further apart than this share of their spread are no rounding's doing.
-_TOLERANCE = 0.05
 
 
 class _Places:
@@ -96,7 +95,7 @@ class Trees:
         )
         self._cache = Cache(layers=[_Layer(each, self._places) for each in self._own.layers])
         self._beams: dict[int, _Beam] = {}
-        self.may_capture, self._capacity = True, 0
+        self.may_capture, self._capacity = not offloader_of(model).budget.uses_the_disk, 0
         for layer in self._own.layers:
             layer.keys = layer.values = None
         self._most_nodes = max(WIDTHS) * min(MOST_DEPTH + 1, tokens_left + 1)
@@ -122,13 +121,6 @@ class Trees:
             self._keyword: self._cache,
         }
         return self._model(input_ids=tokens[None], use_cache=True, return_dict=True, **options).logits[0]
-
-    def takes_the_mask(self, token: int) -> bool:
-        """Whether a node's logits are the same beside others. Some models take places for positions."""
-        with as_a_draft(self._copies):
-            alone = self.verify(Drafts([token, 1], [-1, 0]))[-1].float()
-            among_others = self.verify(Drafts([token, 2, 3, 0, 2, 3, 1], [-1, 0, 0, 1, 2, 3, 0]))[-1].float()
-        return not (alone - among_others).std() > _TOLERANCE * alone.std()
 
     def _step(self, beam: _Beam) -> None:
         beam.sees.scatter_(1, beam.slots[:, None], True)
