@@ -62,7 +62,8 @@ class Cut(NamedTuple):
 
 
 def packet_of(call: Call) -> object:
-    return getattr(call.op, "overloadpacket", None)
+    """Returns the op without its overload. `view.dtype` stands alone: it is no reshape."""
+    return call.op if call.op is aten.view.dtype else getattr(call.op, "overloadpacket", None)
 
 
 def cuts_for(
@@ -145,7 +146,7 @@ def _reshaped(axis: Axis, old: tuple[int, ...], new: tuple[int, ...]) -> Axis | 
 
 def _along(call: Call, axis: Axis) -> Cut | None:
     size = call.first_type.shape[axis.dim]
-    if not size or size % (axis.outer * axis.row_count):
+    if not call.first_type.nbytes or size % (axis.outer * axis.row_count):
         return None
     if packet_of(call) in RESHAPES:
         source = _reshaped(axis, call.type.shape, call.operands[0].type.shape)
@@ -266,6 +267,10 @@ def _permuted(call: Call, dim: int) -> Dims:
     return [call.args[1][dim] % len(call.type.shape)]
 
 
+def _reinterpreted(call: Call, dim: int) -> Dims | None:
+    return [dim] if call.type.shape == call.operands[0].type.shape else None
+
+
 def _looked_up(call: Call, dim: int) -> Dims | None:
     return [None, dim] if dim < len(call.operands[1].type.shape) else None
 
@@ -283,6 +288,7 @@ def _scattered_into_a_row(call: Call, dim: int) -> Dims | None:
 _OTHER_RULES: dict[str, Callable[[Call, int], Dims | None]] = {
     RANDOM: _broadcast,
     "aten::permute": _permuted,
+    "aten::view.dtype": _reinterpreted,
     "aten::embedding": _looked_up,
     "fxpasses::fetch_rows": _looked_up,
     "aten::constant_pad_nd": _padded,

@@ -106,13 +106,15 @@ class Schedule:
         ]
         is_a_write = end.effect in (Effect.MUTATES, Effect.UNKNOWN)
         wanted = [each for call in self._segment for each in self._needed_whole(call)] + outliving
-        self._targets = {self._to_store(each) for each in wanted if each in self.cuts}
+        self._targets = {
+            part for each in wanted if each in self.cuts for part in _parts(self._to_store(each))
+        }
         for call in self._segment:
             if call in self.cuts:
                 self._need(each for each in self._needed_whole(call) if not self._is_at_hand(each))
             elif call not in self._put_off:
                 self._need([call])
-        self._need(each for each in outliving if each in self.cuts)
+        self._need(part for each in outliving if each in self.cuts for part in _parts(each))
         if is_a_write:
             self._need(each for each in self._put_off if each.position < end.position)
 
@@ -143,7 +145,7 @@ class Schedule:
                 self._add_a_loop(call)
             else:
                 single.add(call)
-                unvisited += call.operands
+                unvisited += (*call.operands, *(_parts(call) if call in self.cuts else ()))
         for call in sorted(single - self._done, key=_position):
             self.steps.append(call)
             self._done.add(call)
@@ -155,7 +157,7 @@ class Schedule:
             if (call := unvisited.pop()) not in found and call not in self._done:
                 found.add(call)
                 unvisited += (each for at, each in enumerate(call.operands) if self.takes_rows(call, at))
-                unvisited += call.users if isinstance(call.type, list) else ()
+                unvisited += _parts(call)
         return found
 
     def _add_a_loop(self, target: Call) -> None:
@@ -259,6 +261,11 @@ class Schedule:
 
 
 _position = operator.attrgetter("position")
+
+
+def _parts(call: Call) -> list[Call]:
+    """Returns the calls that take each of its results. Only a tensor can be stored or sliced."""
+    return call.users if isinstance(call.type, list) else [call]
 
 
 def _held(counted: list[Call], calls: list[Call]) -> list[int]:

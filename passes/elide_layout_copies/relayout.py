@@ -23,7 +23,8 @@ _ATTENTIONS = {
     f"aten::_scaled_dot_product_{kind}": (0, 1, 2)
     for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
-_RESHAPES = {"aten::reshape", "aten::view", "aten::_unsafe_view"}
+# By overload, since `view.dtype` is none.
+_RESHAPES = {aten.reshape.default, aten.view.default, aten._unsafe_view.default}
 # Unlike `as_strided`, these give the same values whatever the strides.
 _VIEWS = {
     *("aten::permute", "aten::t", "aten::transpose", "aten::expand", "aten::squeeze", "aten::unsqueeze"),
@@ -95,7 +96,7 @@ class Relayout:
             return None
         if node.target is operator.getitem:
             return self._if_changed(node, self._values[node.all_input_nodes[0]][argument(node, 1, "index")])
-        if name in _RESHAPES:
+        if node.target in _RESHAPES:
             return self._reshaped(node)
         if name in _VIEWS and "unbacked_bindings" not in node.meta:
             return self._rerun(node)

@@ -59,6 +59,7 @@ PROGRAMS = {
     "a scan over rows": lambda x, up, down: mlp(mlp(x, up, down).cumsum(1) / 99, up, down),
     "a shift of rows": lambda x, up, down: mlp(mlp(x, up, down).roll(1, 1) + x.flip(1), up, down),
     "a write": lambda x, up, down: mlp(mlp(x, up, down), up, down) + x.mul_(2),
+    "bits": lambda x, up, down: ((x @ up).view(torch.int32) & 0x7FFFFFFF).view(torch.float32) @ down,
     "views of a result": lambda x, up, down: ((y := mlp(x, up, down))[:, -1], y.mT),
 }
 
@@ -210,6 +211,9 @@ def random_program(seed):
         lambda x, y, w: x + y.select(dim % 3, 1).unsqueeze(1).sum(0, keepdim=True)[..., :1],
         lambda x, y, w: x @ (x.flatten(0, 1).T @ y.flatten(0, 1)).tanh() / 8,
         lambda x, y, w: torch.stack(x.unflatten(2, (-1, 2)).unbind(3)[::-1], 3).flatten(2),
+        lambda x, y, w: (halves := x.chunk(2, 2))[0].roll(1, 1).repeat(1, 1, 2) + halves[1].repeat(1, 1, 2),
+        lambda x, y, w: (moments := torch.var_mean(y, dim % 3, keepdim=True))[0].flip(1) * x + moments[1],
+        lambda x, y, w: (x.view(torch.int32) & 0x7FFFFFFF).view(torch.float32),
     ]
     chosen, dim = [(draw.choice(steps), draw.random()) for _ in range(10)], draw.randrange(3)
 
@@ -222,8 +226,12 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FXPASSES_FUZZ_CHUNKS", 12))))
-def test_each_schedule_of_a_random_program_gives_its_values(seed):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FXPASSES_FUZZ_CHUNKS", 32))))
+def test_each_schedule_of_a_random_program_gives_its_values(seed, monkeypatch):
+    def anywhere(schedule, most_weight_bytes):
+        return set(random.Random(seed).sample(range(len(schedule.program.calls) - 1), seed % 3 * 3))
+
+    monkeypatch.setattr(Schedule, "_barriers", anywhere)
     torch.manual_seed(seed)
     inputs = [torch.randn(size, device="cuda") / 4 for size in [(2, 24, 24), (24, 24)]]
     module = capture(random_program(seed), *inputs, stage="post_grad")

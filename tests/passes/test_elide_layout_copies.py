@@ -99,6 +99,7 @@ def written_copy(x, w):
         (lambda x, w: x @ w[:1].expand(8, 8).contiguous(), "contiguous rows or contiguous columns"),
         (lambda x, w: x.view(2, 4, 8)[:, :3].reshape(6, 8) @ w, "cannot be a view"),
         (lambda x, w: x @ (copy := w.t().contiguous()) + copy.as_strided([8, 8], [1, 1]), "as_strided"),
+        (lambda x, w: x.half() @ w.t().contiguous().view(torch.half)[:, :8], "another layout"),
         (lambda x, w: x.cuda()[:, 1:5].contiguous() @ w.cuda()[:4], "16 bytes"),
         (lambda x, w: x.cuda()[:, :4].contiguous().cpu() @ w[:4], "dense source"),
     ],
