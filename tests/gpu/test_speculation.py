@@ -19,7 +19,7 @@ SIZES = dict(
 )
 WIDE = dict(intermediate_size=128, num_key_value_heads=1)
 FAMILIES = {"llama": WIDE, "gpt2": {}, "mistral": WIDE | {"sliding_window": 5}, "bloom": {}}
-# One has no cache, one takes a token at a time, and one leaves its window to the cache.
+# In turn: no cache, a token at a time, a window left to the cache, and all the tokens at each step.
 ODD_FAMILIES = {
     "openai-gpt": dict(n_positions=32),
     "prophetnet": dict(
@@ -30,6 +30,7 @@ ODD_FAMILIES = {
         num_decoder_attention_heads=2,
     ),
     "moshi": dict(ffn_dim=128, sliding_window=5),
+    "cpmant": dict(dim_ff=128, dim_head=32, prompt_types=3, prompt_length=2, segment_types=3),
 }
 
 

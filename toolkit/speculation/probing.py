@@ -1,4 +1,4 @@
-"""Finds out which kind of drafts a model can verify, by trying each on a few tokens beside `generate`'s steps.
+"""Finds out which kind of drafts a model can verify, by trying each beside a few of `generate`'s steps.
 
 A model may ignore its cache, its mask or its positions, or prepare its inputs in a way of its own. The probe
 runs on the low-bit copies and a cache of its own, so it costs no pass over the weights.
@@ -102,6 +102,9 @@ class _Probe:
             arguments = model._update_model_kwargs_for_generation(outputs, arguments)
             ids = self._ids[:, :end]
             inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **arguments)
+            # Drafts would make it index out of bounds, and on a GPU that ends the process's use of CUDA.
+            if inputs["input_ids"].shape[1] != 1:
+                raise ValueError("a step of it takes more than the new token")
             outputs = model(**inputs, return_dict=True)
             logits.append(outputs.logits[0, -1])
         return torch.stack(logits)
