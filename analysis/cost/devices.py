@@ -25,7 +25,7 @@ def card_with(properties: Any) -> Card:
         return card
     capability = 10 * properties.major + properties.minor
     relative = load_card(_RELATIVES[max(least for least in _RELATIVES if least <= capability)])
-    # Both clocks are in kHz. A card that is only declared has neither.
+    # Both clocks are in kHz. Not every build of torch gives them.
     clock = getattr(properties, "clock_rate", 0) * 1e3 or relative.clock_hertz
     bus_bytes = getattr(properties, "memory_bus_width", 0) / 8
     memory_rate = 2 * getattr(properties, "memory_clock_rate", 0) * 1e3 * bus_bytes

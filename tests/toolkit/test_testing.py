@@ -218,3 +218,12 @@ def test_a_failure_shrinks_to_a_script_that_fails(tmp_path):
         runpy.run_path(str(tmp_path / "small.py"))["check"](SinToCos())
     with pytest.raises(ValueError, match="nothing to shrink"):
         shrink(SinToCos(), torch.cos, torch.ones(2))
+
+
+def test_capture_folds_the_properties_of_the_gpu_as_on_a_real_one():
+    def by_the_memorys_rate(x):
+        properties = torch.cuda.get_device_properties(0)
+        rate = 2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8
+        return x.sin() if 2e12 < rate < 4e12 and not properties.is_integrated else x.cos()
+
+    assert_op_counts(capture(by_the_memorys_rate, torch.ones(2)), {"sin": 1, "cos": 0})

@@ -7,6 +7,9 @@ from pathlib import Path
 from fxpasses.analysis.cost import cards
 from fxpasses.analysis.cost.cards import CARD_NAMES, card_named, load_card
 
+# Only its product with the memory's clock means anything: that is half of the memory's rate.
+_MEMORY_BUS_BITS = 4096
+
 
 @dataclass(frozen=True)
 class Card:
@@ -18,7 +21,16 @@ class Card:
     total_memory: int
     L2_cache_size: int
     shared_memory_per_multiprocessor: int
+    # Both in kHz.
+    clock_rate: int
+    memory_clock_rate: int
     minor: int = 0
+    memory_bus_width: int = _MEMORY_BUS_BITS
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_domain_id: int = 0
+    pci_bus_id: int = 1
+    pci_device_id: int = 0
     warp_size: int = 32
     regs_per_multiprocessor: int = 65536
     max_threads_per_multi_processor: int = 2048
@@ -38,6 +50,10 @@ class Card:
         return 10 * self.major + self.minor
 
 
+def _memory_clock(bytes_per_second: float) -> int:
+    return int(bytes_per_second / (2 * _MEMORY_BUS_BITS / 8) / 1e3)
+
+
 def properties_of(card: cards.Card) -> Card:
     return Card(
         card.name,
@@ -46,6 +62,8 @@ def properties_of(card: cards.Card) -> Card:
         card.total_memory,
         card.l2_cache_bytes,
         card.shared_memory_per_multiprocessor,
+        int(card.clock_hertz / 1e3),
+        _memory_clock(card.memory_bytes_per_second),
         minor=card.capability % 10,
         max_threads_per_multi_processor=card.threads_per_multiprocessor,
     )
@@ -54,7 +72,7 @@ def properties_of(card: cards.Card) -> Card:
 CARDS = {
     "sm_80": properties_of(load_card("a100")),
     "sm_90": properties_of(load_card("h100")),
-    "sm_100": Card("NVIDIA B200", 10, 148, 180 << 30, 126 << 20, 228 << 10),
+    "sm_100": Card("NVIDIA B200", 10, 148, 180 << 30, 126 << 20, 228 << 10, 1_965_000, _memory_clock(7.7e12)),
     "sm_86": properties_of(load_card("rtx3090")),
     "sm_89": properties_of(load_card("rtx4090")),
 }

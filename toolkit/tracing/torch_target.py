@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 from torch._dynamo import convert_frame, device_interface
+from torch._dynamo.utils import common_constant_types
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -38,6 +39,8 @@ _CACHING_MODULES = (
     "torch._inductor.codegen.cuda.cuda_env",
     "torch._inductor.runtime.hints",
 )
+# Dynamo folds a device's properties to a constant, which transformers' experts rely on.
+common_constant_types.add(Card)
 
 
 def has_real_gpu() -> bool:
