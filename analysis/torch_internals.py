@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import fx
 from torch._guards import TracingContext
+from torch._inductor import lowering
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import symbolic_shapes
@@ -22,6 +23,11 @@ __all__ = [
 ]
 
 _UNKNOWN_SIZE = 1024
+
+
+def is_left_to_torch(op: Any) -> bool:
+    """Whether Inductor calls torch's own kernel for the op, and generates none."""
+    return op in lowering.fallbacks or op not in lowering.lowerings
 
 
 def current_stream_index() -> int | None:

@@ -10,7 +10,7 @@ from fxpasses.analysis.graph.aliases import is_view
 from fxpasses.analysis.graph.effects import is_custom_op, is_functional_wrapper
 from fxpasses.analysis.graph.nodes import is_on_gpu, op_name, tensors_of
 from fxpasses.analysis.graph.transfers import hinted_bytes, writes_back_a_transfer
-from fxpasses.analysis.torch_internals import OpOverload, size_hint
+from fxpasses.analysis.torch_internals import OpOverload, is_left_to_torch, size_hint
 
 # Inductor's defaults: a value with several readers is stored if it reads more buffers than this, and a
 # `cat` of more inputs than this has a kernel for each, as has one of reductions.
@@ -47,9 +47,12 @@ def fused_kernels(graph: fx.Graph) -> dict[fx.Node, Kernel]:
     """By the nodes whose results are stored, on the host or on a GPU. Library calls are not among them."""
     views = {node for node in graph.nodes if is_view(node) or writes_back_a_transfer(node)}
     fusible = {node for node in graph.nodes if can_fuse(node)} - views
-    stored: set[fx.Node] = set()
+    stored, alone = set[fx.Node](), set(filter(runs_alone, fusible))
+    joining = fusible - alone
     for node in reversed(graph.nodes):
-        if any(user in stored if user in views else user not in fusible for user in node.users):
+        if node in alone or any(
+            user in stored if user in views else user not in joining for user in node.users
+        ):
             stored.add(node)
 
     kernels: dict[fx.Node, Kernel] = {}
@@ -76,7 +79,7 @@ def fused_kernels(graph: fx.Graph) -> dict[fx.Node, Kernel]:
         follows_a_reduction = not reduced.isdisjoint(node.all_input_nodes)
         launches = launches_of(node, follows_a_reduction)
         if node in fusible and (node in stored or is_write_back or is_costly or is_split or launches > 1):
-            joins = launches == 1 and not last_reads.keys().isdisjoint(read)
+            joins = launches == 1 and node not in alone and not last_reads.keys().isdisjoint(read)
             new = sum(nbytes for buffer, nbytes in read.items() if not (joins and buffer in last_reads))
             launches = 0 if joins else launches
             kernels[node] = Kernel(launches + 1 if is_split else launches, new + own)
@@ -104,6 +107,11 @@ def can_fuse(node: fx.Node) -> bool:
     if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims", "inductor"):
         return False
     return op_name(node) != "prims::device_put" and not has_a_flop_formula(node) and bool(tensors_of(node))
+
+
+def runs_alone(node: fx.Node) -> bool:
+    """Whether an op with no flop formula is a kernel of its own all the same, as a grouped matmul is."""
+    return is_left_to_torch(node.target) or op_name(node).removesuffix("_v2").endswith("_mm")
 
 
 def launches_of(node: fx.Node, follows_a_reduction: bool = False) -> int:

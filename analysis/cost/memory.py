@@ -20,7 +20,7 @@ from fxpasses.analysis.graph.transfers import hinted_bytes, transfer_at
 from fxpasses.analysis.shapes.prover import statically_known
 from fxpasses.analysis.torch_internals import expression_of
 
-from .fusion import can_fuse, fused_kernels
+from .fusion import can_fuse, fused_kernels, runs_alone
 
 
 class LiveTensor(NamedTuple):
@@ -134,7 +134,8 @@ def _buffers(graph: fx.Graph) -> list[_Lifetime]:
     ending: dict[int, list[fx.Node]] = {}
     for node in firsts:
         ending.setdefault(lasts.setdefault(node, firsts[node]), []).append(node)
-    for node in (each for each in firsts if each in kernels and op_name(each) != "aten::clone"):
+    fused = (each for each in firsts if each in kernels and not runs_alone(each))
+    for node in (each for each in fused if op_name(each) != "aten::clone"):
         alike = (each for each in ending.get(places[node], ()) if each is not node and _is_alike(each, node))
         if source := next(alike, None):
             lasts[source] -= 1

@@ -257,6 +257,16 @@ def test_the_peak_is_a_formula_that_adds_no_guard_and_explain_draws_it():
     assert "in chunks" in report.memory.svg and report.memory.inline in report._repr_html_()
 
 
+def test_the_peak_counts_what_kernels_of_torchs_own_read_and_write():
+    def experts(x, weights, ends):
+        return torch._grouped_mm(x.sin(), weights, ends).cos().sum()
+
+    x, weights = (torch.ones(size, device="cuda").bfloat16() for size in [(ROWS, WIDTH), (2, WIDE, WIDTH)])
+    ends = torch.tensor([100, ROWS], dtype=torch.int32, device="cuda")
+    module = capture(experts, x, weights.mT, ends, stage="post_grad")
+    assert fxpasses.analysis.peak_memory(module).example_bytes == ROWS * (WIDTH + WIDE) * 2
+
+
 @pytest.mark.slow
 @pytest.mark.download
 @torch.no_grad()
