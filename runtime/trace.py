@@ -50,6 +50,8 @@ class Usage:
         self.block: Callable[[], Any] = _nothing
         # Gives the weight that was read after it: outside backward, and in it.
         self.successors: list[Callable[[], Usage | None]] = [_nothing, _nothing]
+        # How often in a row it was read the last time, as a head is that takes its tokens in chunks.
+        self.repeats = 1
         self.is_read_by_a_matmul = False
         # It has required a gradient at some plan, or has got one. A GAN freezes its halves in turn.
         self.is_trained = False
@@ -98,6 +100,7 @@ class Trace:
         # The running pass's first weight, and the latest read of all.
         self._first: Usage | None = None
         self._latest: Usage | None = None
+        self._repeats = 0
         self._is_in_backward = False
 
     def enter_call(self, module: Any) -> None:
@@ -134,6 +137,8 @@ class Trace:
         latest, self._latest, part = self._latest, usage, usage.part
         if latest and latest is not usage:
             latest.successors[is_in_backward] = weakref.ref(usage)
+            latest.repeats, self._repeats = self._repeats, 0
+        self._repeats += 1
         self.reads_in_pass += 1
         was_in_backward, self._is_in_backward = self._is_in_backward, is_in_backward
         if part is None or is_in_backward:
@@ -167,6 +172,8 @@ class Trace:
         """Yields the weights that the next pass will send, if this one has sent its last and is to repeat."""
         part, latest = self.running_part, self._latest
         if part is None or latest is None or part.passes < _PASSES_TO_JUDGE or self.is_training:
+            return
+        if self._repeats != latest.repeats:
             return
         has_wrapped = False
         for usage in latest.upcoming(is_in_backward=False):

@@ -291,3 +291,18 @@ def test_a_module_that_is_listed_twice_or_inside_another_counts_once():
     assert sum(each.nbytes for each in fxpasses.placement(models).weights) == 2 * PART
     x = batch()
     torch.testing.assert_close(run(models, [0, 1], x), run(resident, [0, 1], x))
+
+
+@torch.no_grad()
+def test_a_head_that_takes_its_tokens_in_chunks_is_not_pushed_out_by_the_next_pass(monkeypatch):
+    class InChunks(torch.nn.Sequential):
+        def forward(self, x):
+            for layer in self[:-1].children():
+                x = layer(x)
+            return [self[-1](each) for each in x.chunk(8)]
+
+    monkeypatch.setattr("fxpasses.runtime.cache.device_cache.LEAST_WORTH_TUNING", 0)
+    model, x = InChunks(*(torch.nn.Linear(256, 256) for _ in range(16))), torch.ones(16, 256, device="cuda")
+    size = sum(each.nbytes for each in model.parameters())
+    fxpasses.offload(model, size // 4)
+    assert [uploaded_by(lambda: model(x)) for _ in range(8)][-1] <= size
