@@ -108,6 +108,13 @@ def test_a_draft_step_is_one_cuda_graph_and_the_budget_holds(monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("error::fxpasses.WeightBudgetWarning")
+def test_a_prompt_keeps_to_the_budget_beside_the_copies_of_a_large_head():
+    resident, model = pair(share=0.6, vocab_size=2048, tie_word_embeddings=True)
+    for _ in range(2):
+        assert torch.equal(speculated(model), resident.generate(prompt())) and held_copies(model)
+
+
 class Streamer(list):
     put = list.append
 

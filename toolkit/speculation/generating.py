@@ -80,7 +80,9 @@ def speculate(
             reason = "several tokens at once do not get the logits that each gets alone"
         else:
             output = _Output(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-            if not output.add(model._prefill(input_ids, generation_config, model_kwargs).logits[0, -1]):
+            with head_in_slices(model) if copies.nbytes else nullcontext():
+                logits = model._prefill(input_ids, generation_config, model_kwargs).logits[0, -1]
+            if not output.add(logits):
                 _Speculation(model, model_kwargs, matrices, copies, output).run(kind)
             return output.finished(model_kwargs)
     log.info("decoding plainly, since %s", reason)
