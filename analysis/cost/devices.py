@@ -25,10 +25,9 @@ def card_with(properties: Any) -> Card:
         return card
     capability = 10 * properties.major + properties.minor
     relative = load_card(_RELATIVES[max(least for least in _RELATIVES if least <= capability)])
-    # Both clocks are in kHz. Not every build of torch gives them.
-    clock = getattr(properties, "clock_rate", 0) * 1e3 or relative.clock_hertz
-    bus_bytes = getattr(properties, "memory_bus_width", 0) / 8
-    memory_rate = 2 * getattr(properties, "memory_clock_rate", 0) * 1e3 * bus_bytes
+    # Both clocks are in kHz.
+    clock = properties.clock_rate * 1e3 or relative.clock_hertz
+    memory_rate = 2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8
     scale = properties.multi_processor_count * clock / (relative.multiprocessors * relative.clock_hertz)
     return dataclasses.replace(
         relative,
